@@ -1,0 +1,4 @@
+"""What runs outside the user's process: supervisors, workers and servers.
+
+Nothing here is public. Programs import `coordinator`.
+"""
