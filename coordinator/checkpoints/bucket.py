@@ -1,0 +1,106 @@
+"""A store behind an fsspec URL. It has no rename and no lock, but an object appears whole."""
+
+import contextlib
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from coordinator.checkpoints.lease import Lease
+from coordinator.checkpoints.manifest import Bytes
+from workers.errors import CheckpointError
+
+LEASE = ".coordinator-lease"
+
+
+class Bucket:
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        try:
+            import fsspec
+
+            # A cached listing would hide what other runs have saved since.
+            self._fs, root = fsspec.url_to_fs(url, **{**options, "use_listings_cache": False})
+        except (ImportError, ValueError) as error:
+            raise CheckpointError(
+                f"cannot open a {url.partition('://')[0]}:// URL: {error}. URLs need "
+                "closure-coordinator[checkpoints] and the store's fsspec package, such as s3fs."
+            ) from error
+        self._root: str = root.rstrip("/")
+        self.location: str = self._fs.unstrip_protocol(self._root)  # Without any password.
+        self._lease = Lease(self.location, self._read_lease, self._write_lease)
+        self.claim = self._lease.claim
+        self.confirm = self._lease.confirm
+        self.release = self._lease.release
+
+    def scan(self, prefix: str) -> dict[str, set[str]]:
+        entries: dict[str, set[str]] = {}
+        # Not `ls`: some servers go on listing a directory after its last object is deleted.
+        with _os_errors():
+            paths = self._fs.find(self._root)
+        for path in paths:
+            entry, _, name = path.removeprefix(f"{self._root}/").partition("/")
+            if entry.startswith(prefix):
+                entries.setdefault(entry, set()).update([name] if name else [])
+        return entries
+
+    def names(self, directory: str) -> set[str]:
+        prefix = self._key(directory, "")
+        with _os_errors():
+            return {path.removeprefix(prefix) for path in self._fs.find(prefix)} - {""}
+
+    @contextlib.contextmanager
+    def open(self, directory: str, name: str) -> Iterator[io.BufferedIOBase]:
+        with _os_errors(), self._fs.open(self._key(directory, name), "rb") as file:
+            yield file
+
+    def read(self, directory: str, name: str) -> bytes:
+        with _os_errors():
+            return bytes(self._fs.cat_file(self._key(directory, name)))
+
+    def begin(self, directory: str, name: str, data: bytes) -> None:
+        with _os_errors():
+            self._fs.pipe_file(self._key(directory, name), data, mode="create")
+
+    def write(self, directory: str, name: str, data: Bytes) -> None:
+        with _os_errors():
+            self._fs.pipe_file(self._key(directory, name), bytes(data))
+
+    def move(self, directory: str, old: str, new: str) -> None:
+        self.write(directory, new, self.read(directory, old))
+        self.remove(directory, [old])
+
+    def remove(self, directory: str, names: Iterable[str]) -> None:
+        for name in names:
+            with _os_errors(), contextlib.suppress(FileNotFoundError):
+                self._fs.rm_file(self._key(directory, name))
+
+    def is_link(self, directory: str) -> bool:
+        return False
+
+    def free_bytes(self) -> None:
+        return None
+
+    def _key(self, *names: str) -> str:
+        return "/".join([self._root, *names])
+
+    def _read_lease(self) -> bytes | None:
+        with _os_errors(), contextlib.suppress(FileNotFoundError):
+            return bytes(self._fs.cat_file(self._key(LEASE)))
+        return None
+
+    def _write_lease(self, data: bytes | None) -> None:
+        with _os_errors():
+            if data is None:
+                self._fs.rm_file(self._key(LEASE))
+            else:
+                self._fs.pipe_file(self._key(LEASE), data)
+
+
+@contextlib.contextmanager
+def _os_errors() -> Iterator[None]:
+    """Each store's client has exceptions of its own, for a refused connection for instance."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(f"{type(error).__name__}: {error}") from error

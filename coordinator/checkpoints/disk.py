@@ -1,0 +1,141 @@
+"""A store on a mounted file system: fsync for durability, flock to keep other runs out."""
+
+import fcntl
+import io
+import os
+import shutil
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+from coordinator.checkpoints.manifest import Bytes
+from coordinator.checkpoints.store import in_use
+from workers.errors import CheckpointError
+
+LOCK = ".coordinator-lock"
+
+
+class Disk:
+    def __init__(self, path: str) -> None:
+        self._root = Path(path).expanduser().absolute()  # The program may change directory later.
+        self._lock: io.FileIO | None = None
+        self.location = str(self._root)
+
+    def scan(self, prefix: str) -> dict[str, set[str]]:
+        try:
+            entries = os.listdir(self._root)
+        except FileNotFoundError:
+            return {}
+        return {entry: self.names(entry) for entry in entries if entry.startswith(prefix)}
+
+    def names(self, directory: str) -> set[str]:
+        try:
+            return set(os.listdir(self._root / directory))
+        except (FileNotFoundError, NotADirectoryError):
+            return set()
+
+    def open(self, directory: str, name: str) -> io.BufferedIOBase:
+        return (self._root / directory / name).open("rb")
+
+    def read(self, directory: str, name: str) -> bytes:
+        return (self._root / directory / name).read_bytes()
+
+    def begin(self, directory: str, name: str, data: bytes) -> None:
+        (self._root / directory).mkdir()
+        try:
+            _sync(self._root)
+            self.write(directory, name, data)
+        except OSError:
+            self.remove(directory, [name])
+            raise
+
+    def write(self, directory: str, name: str, data: Bytes) -> None:
+        with (self._root / directory / name).open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file)
+        _sync(self._root / directory)
+
+    def move(self, directory: str, old: str, new: str) -> None:
+        path = self._root / directory
+        os.replace(path / old, path / new)
+        _sync(path)
+
+    def remove(self, directory: str, names: Iterable[str]) -> None:
+        path = self._root / directory
+        if not path.is_dir():
+            return
+        for name in names:
+            (path / name).unlink(missing_ok=True)
+        if os.listdir(path):
+            _sync(path)
+        else:
+            path.rmdir()
+
+    def is_link(self, directory: str) -> bool:
+        return (self._root / directory).is_symlink()
+
+    def free_bytes(self) -> int | None:
+        usage = shutil.disk_usage(self._root)
+        return usage.free if usage.total else None  # Some FUSE mounts report zero for everything.
+
+    def claim(self) -> None:
+        if self._holds_lock():
+            return
+        self.release()
+        _make_directory(self._root)
+        # A file rather than the directory itself: NFS locks only what is open for writing.
+        lock = io.FileIO(self._root / LOCK, "a")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            lock.close()
+            if isinstance(error, BlockingIOError):
+                raise in_use(self.location) from None
+            raise
+        self._lock = lock
+        _locks.add(lock)
+
+    def confirm(self) -> None:
+        if not self._holds_lock():
+            raise CheckpointError(f"{self._root / LOCK} was removed during the save. Save again.")
+
+    def release(self) -> None:
+        # The file stays. Unlinked, it could be locked by one run while another made a new one.
+        if self._lock is not None:
+            self._lock.close()
+
+    def _holds_lock(self) -> bool:
+        if self._lock is None or self._lock.closed:
+            return False
+        try:
+            return os.path.samestat(os.fstat(self._lock.fileno()), os.stat(self._root / LOCK))
+        except FileNotFoundError:
+            return False
+
+
+def _make_directory(path: Path) -> None:
+    if not path.is_dir():
+        _make_directory(path.parent)
+        path.mkdir(exist_ok=True)
+        _sync(path.parent)
+
+
+def _sync(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+_locks: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
+
+
+def _close_inherited_locks() -> None:
+    # A forked child, such as a data loader, can outlive a killed run and would keep its lock.
+    for lock in _locks:
+        lock.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_locks)

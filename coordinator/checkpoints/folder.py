@@ -1,0 +1,194 @@
+"""A folder of checkpoints: saving the next one, and finding the one to restore."""
+
+import builtins
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from coordinator.checkpoints import cleanup
+from coordinator.checkpoints.bucket import Bucket
+from coordinator.checkpoints.disk import Disk
+from coordinator.checkpoints.manifest import (
+    Damaged,
+    Manifest,
+    NewerFormat,
+    Part,
+    check_meta,
+    describe,
+)
+from coordinator.checkpoints.slot import Slot, scan
+from coordinator.checkpoints.store import Store
+from coordinator.logs import log
+from workers.errors import CheckpointError
+
+__all__ = ["Checkpoint", "Folder", "Part", "Verdict", "check_meta"]
+
+LOAD_ATTEMPTS = 10  # Each one is lost only to a live run that deletes what we are reading.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A saved checkpoint. `size` is the bytes of its data, and `time` is in UTC."""
+
+    number: int
+    path: str
+    meta: dict[str, Any]
+    size: int
+    time: datetime
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What `verify` found: `problem` is None for a checkpoint that is whole."""
+
+    number: int
+    path: str
+    problem: str | None
+
+
+class Folder:
+    """The checkpoints under a path or an fsspec URL. Any thread may call any method.
+
+    The first `save` claims the folder until `close`. Reading needs no claim and writes nothing.
+    """
+
+    def __init__(
+        self,
+        path_or_url: str | os.PathLike[str],
+        keep: int | None = 3,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if keep is not None and (not isinstance(keep, int) or keep <= 0):
+            raise ValueError(f"keep must be 1 or more, or None to keep all; got {keep!r}")
+        path = os.fspath(path_or_url).removeprefix("file://")
+        if not path:
+            raise ValueError("the checkpoint path is empty; give a folder or a URL")
+        self._store: Store = Bucket(path, storage_options or {}) if "://" in path else Disk(path)
+        self._writing = threading.Lock()
+        self._damaged: set[int] = set()
+        self.keep = keep
+        self.location = self._store.location
+
+    def save(self, parts: Mapping[str, Part], meta: dict[str, Any] | None = None) -> Checkpoint:
+        """Adds a whole checkpoint or none, then deletes those beyond `keep`."""
+        manifest, contents = describe(parts, check_meta(meta))
+        with self._writing, self._explained("save a checkpoint in"):
+            self._store.claim()
+            slots = scan(self._store)
+            self._store.confirm()  # After the scan, so that no live run's work looks left over.
+            cleanup.sweep(slots)
+            older = [slot for slot in slots if slot.committed]
+            # Past the leftovers too: a paused run may wake up and go on writing into one.
+            slot = Slot(self._store, slots[-1].number + 1 if slots else 1)
+            cleanup.write_making_room(slot, manifest.encode(), contents, older)
+            self._damaged.discard(slot.number)
+            if self.keep is not None:
+                cleanup.prune(older, self.keep - 1, self._damaged)
+        checkpoint = _record(slot, manifest)
+        log.info("checkpoint_saved", path=checkpoint.path, size=checkpoint.size)
+        return checkpoint
+
+    def load(self) -> tuple[Checkpoint, dict[str, Part]] | None:
+        """Reads the newest whole checkpoint, warning of each damaged one that it passes.
+
+        Returns None only if there is no checkpoint, whole or damaged.
+        """
+        with self._explained("read the checkpoints in"):
+            for _ in range(LOAD_ATTEMPTS):
+                slots = scan(self._store)
+                found, damage = _read_newest(slots)
+                # A checkpoint that its run deleted under our hands only looks damaged.
+                if (found and not damage) or scan(self._store) == slots:
+                    break
+            else:
+                raise CheckpointError(
+                    f"a live run replaces the checkpoints in {self.location} faster than they "
+                    "can be read. Give that run a larger `keep`."
+                )
+        if damage and not found:
+            problems = "; ".join(f"{slot.directory}: {error}" for slot, error in damage.items())
+            raise CheckpointError(
+                f"every checkpoint in {self.location} is damaged ({problems}). "
+                "Put back a good copy, or move them away to start afresh."
+            )
+        for slot, error in damage.items():
+            self._skip(slot, error)
+        return found
+
+    def list(self) -> builtins.list[Checkpoint]:
+        """The checkpoints, oldest first. Reads only manifests; `verify` reads the data."""
+        checkpoints = []
+        with self._explained("list the checkpoints in"):
+            for slot in self._committed():
+                try:
+                    checkpoints.append(_record(slot, _manifest(slot)))
+                except Damaged as error:
+                    if slot in self._committed():
+                        self._skip(slot, error)
+        return checkpoints
+
+    def verify(self) -> builtins.list[Verdict]:
+        """Checks every byte of every checkpoint, oldest first."""
+        verdicts = []
+        with self._explained("verify the checkpoints in"):
+            for slot in self._committed():
+                problem = slot.problem()
+                if problem is None or slot in self._committed():
+                    verdicts.append(Verdict(slot.number, slot.path, problem))
+        return verdicts
+
+    def close(self) -> None:
+        """Lets another run save here. Waits for a save in progress."""
+        with self._writing, cleanup.tolerating("checkpoint_claim_not_released", self.location):
+            self._store.release()
+
+    def _committed(self) -> builtins.list[Slot]:
+        return [slot for slot in scan(self._store) if slot.committed]
+
+    def _skip(self, slot: Slot, error: Damaged) -> None:
+        self._damaged.add(slot.number)
+        log.warning("checkpoint_damaged", path=slot.path, problem=str(error))
+        warnings.warn(
+            f"skipped the damaged checkpoint {slot.path}: {error}", RuntimeWarning, stacklevel=3
+        )
+
+    @contextlib.contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot {action} {self.location}: {error}. "
+                "Check the path, and that this process can reach it and has the right to."
+            ) from error
+
+
+def _read_newest(
+    slots: list[Slot],
+) -> tuple[tuple[Checkpoint, dict[str, Part]] | None, dict[Slot, Damaged]]:
+    damage: dict[Slot, Damaged] = {}
+    for slot in reversed(slots):
+        if slot.committed:
+            try:
+                manifest = _manifest(slot)
+                return (_record(slot, manifest), slot.read(manifest)), damage
+            except Damaged as error:
+                damage[slot] = Damaged(*error.args)  # Its traceback would keep the data alive.
+    return None, damage
+
+
+def _manifest(slot: Slot) -> Manifest:
+    try:
+        return slot.manifest()
+    except NewerFormat as error:
+        raise CheckpointError(f"cannot read {slot.path}: {error}") from None
+
+
+def _record(slot: Slot, manifest: Manifest) -> Checkpoint:
+    size = sum(file.size for file in manifest.files)
+    return Checkpoint(slot.number, slot.path, manifest.meta, size, manifest.time)

@@ -1,0 +1,140 @@
+"""The manifest: what a checkpoint holds, and the sizes and checksums that prove it whole.
+
+This is a stored format, described in docs/checkpoint-format.md. Later releases must read it.
+"""
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+import msgspec
+
+from workers.errors import CheckpointError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+PENDING = "manifest.pending"
+
+Bytes = bytes | bytearray | memoryview
+
+
+class Damaged(CheckpointError):
+    """A checkpoint is not as it was written. An older one may still do."""
+
+
+class NewerFormat(CheckpointError):
+    """A later release wrote the checkpoint. Going back to an older one would lose training."""
+
+
+class Part(msgspec.Struct, frozen=True):
+    """The saved state of one hosted object, variable or dataset."""
+
+    kind: str
+    info: dict[str, Any]
+    files: Mapping[str, Bytes]
+
+
+class StoredFile(msgspec.Struct, frozen=True):
+    # We delete what a manifest lists, so it must not be able to point outside its checkpoint.
+    path: Annotated[str, msgspec.Meta(pattern=r"\A[\w-][\w.-]*\Z")]
+    size: int
+    sha256: str
+
+
+class StoredPart(msgspec.Struct, frozen=True):
+    kind: str
+    info: dict[str, Any]
+    files: dict[str, StoredFile]
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    time: datetime
+    meta: dict[str, Any]
+    parts: dict[str, StoredPart]
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [file for part in self.parts.values() for file in part.files.values()]
+
+    def encode(self) -> bytes:
+        fields = {"format": FORMAT, **msgspec.to_builtins(self)}
+        return json.dumps({**fields, "sha256": _seal(fields)}, indent=2).encode() + b"\n"
+
+
+def decode(data: bytes) -> Manifest:
+    """Parses and checks a manifest. Raises `Damaged` or `NewerFormat`."""
+    try:
+        fields = msgspec.convert(json.loads(data), dict[str, Any])
+        # The version comes first, because a later format may be sealed in another way.
+        version = msgspec.convert(fields.get("format"), int)
+        if version > FORMAT:
+            raise NewerFormat(
+                f"it has format {version}, which is newer than this release's format {FORMAT}; "
+                "upgrade closure-coordinator to open it"
+            )
+        if fields.pop("sha256", None) != _seal(fields):
+            raise Damaged(f"{MANIFEST} does not match its own checksum")
+        return msgspec.convert(fields, Manifest)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise Damaged(f"{MANIFEST} cannot be parsed ({error})") from error
+
+
+def describe(parts: Mapping[str, Part], meta: dict[str, Any]) -> tuple[Manifest, dict[str, Bytes]]:
+    """Returns the manifest for a new checkpoint, and its data by file name."""
+    taken = {MANIFEST, PENDING}
+    contents: dict[str, Bytes] = {}
+    stored = {}
+    for name, part in parts.items():
+        files = {}
+        for role, data in part.files.items():
+            path = next(p for p in _file_names(name, role) if p.lower() not in taken)
+            taken.add(path.lower())  # Some file systems ignore case.
+            contents[path] = data
+            digest = hashlib.sha256(data).hexdigest()
+            files[role] = StoredFile(path, memoryview(data).nbytes, digest)
+        stored[name] = StoredPart(part.kind, _as_json(part.info, f"the info of {name!r}"), files)
+    return Manifest(datetime.now(UTC), meta, stored), contents
+
+
+def check_meta(meta: object) -> dict[str, Any]:
+    """Returns a copy of the user's metadata, or raises if a restore would not give it back."""
+    if meta is None:
+        return {}
+    if not isinstance(meta, dict):
+        raise CheckpointError(f"checkpoint metadata must be a dict, not {type(meta).__name__}")
+    return _as_json(meta, "checkpoint metadata")
+
+
+def _as_json(value: dict[str, Any], what: str) -> dict[str, Any]:
+    try:
+        copy: dict[str, Any] = json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"{what} is not JSON: {error}. Use dicts, lists, strings, finite numbers, booleans "
+            "and None; .tolist() converts an array or a NumPy scalar."
+        ) from None
+    for key, item in value.items():
+        if key not in copy or copy[key] != item:
+            raise CheckpointError(
+                f"{what} would come back from JSON changed at {key!r}. "
+                "Use lists for tuples, and strings for keys."
+            )
+    return copy
+
+
+def _seal(fields: dict[str, Any]) -> str:
+    canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def _file_names(name: str, role: str) -> Iterator[str]:
+    """Yields ever new file names, safe on any store, that still resemble the user's text."""
+    stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:100] or "_"
+    suffix = re.sub(r"[^A-Za-z0-9_.-]+", "_", role)[-100:]
+    yield f"{stem}.{suffix}"
+    for repeat in itertools.count(2):
+        yield f"{stem}-{repeat}.{suffix}"

@@ -1,0 +1,33 @@
+"""A run that saves once and gets SIGKILL at a chosen line of the storage code.
+
+Arguments: the location, its storage options as JSON, the step, and the count of lines to survive.
+If the save ends first, the run prints how many lines it took.
+"""
+
+import json
+import os
+import signal
+import sys
+
+from coordinator.checkpoints import lease
+from coordinator.checkpoints.folder import Folder
+from tests.checkpoints.samples import save
+
+location, options, step, fatal_line = sys.argv[1], *map(json.loads, sys.argv[2:])
+lines = 0
+
+
+def trace(frame, event, arg):
+    global lines
+    if os.path.basename(frame.f_code.co_filename) not in ("slot.py", "disk.py", "bucket.py"):
+        return None
+    if event == "line" and (lines := lines + 1) == fatal_line:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return trace
+
+
+lease.RENEW_SECONDS, lease.EXPIRE_SECONDS = 0.1, 0.1
+folder = Folder(location, keep=1, storage_options=options)
+sys.settrace(trace)
+save(folder, step)
+print(lines)
