@@ -1,0 +1,32 @@
+"""What a supervisor hands to a new worker or server."""
+
+import socket
+from dataclasses import dataclass
+
+from workers.slate import Slate
+from workers.wire.link import Link
+from workers.wire.network import Network
+
+
+@dataclass(frozen=True)
+class Birth:
+    id: int
+    is_server: bool
+    host: str
+    slate: Slate
+    scratch: str  # a directory of its own, not made until it is needed
+    network: Network
+    to_supervisor: socket.socket
+    to_coordinator: socket.socket | None
+
+    def coordinator_link(self) -> Link:
+        if self.to_coordinator is not None:
+            return Link(self.to_coordinator)
+        link = self.network.dial_coordinator(self.id)
+        assert link is not None
+        return link
+
+    def close(self) -> None:
+        self.to_supervisor.close()
+        if self.to_coordinator is not None:
+            self.to_coordinator.close()

@@ -1,0 +1,164 @@
+"""A one-way switch with callbacks and children."""
+
+import functools
+import inspect
+import itertools
+import threading
+import traceback
+import weakref
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Generic, ParamSpec, TypeVar, cast
+
+from workers.errors import ClosureCancelled
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# The managers of the cancelable functions that are being called. Every wait watches them.
+ambient: ContextVar[tuple["CancellationManager", ...]] = ContextVar("ambient", default=())
+
+_tokens = itertools.count(1)
+
+
+class CancellationManager:
+    """Once cancelled, cancelled for good. It is safe to use from any thread.
+
+    A child is cancelled after its parent's callbacks have run, and starts out cancelled if the
+    parent already is. Cancelling a child touches nothing else.
+    """
+
+    def __init__(self, parent: "CancellationManager | None" = None) -> None:
+        self.reason: str | None = None
+        self._parent = parent  # keeps the chain alive, as parents hold children weakly
+        self._lock = threading.RLock()  # a worker cancels from a signal handler
+        self._canceller: int | None = None
+        self._finished = threading.Event()
+        self._callbacks: dict[int, Callable[[], object]] = {}
+        self._children: weakref.WeakSet[CancellationManager] = weakref.WeakSet()
+        self._busy_children: set[CancellationManager] = set()
+        if parent is not None:
+            with parent._lock:
+                parent._children.add(self)
+                too_late = parent._canceller is not None
+            if too_late:
+                self.start_cancel(parent.reason)
+
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether it has been cancelled, and its callbacks and children are done."""
+        return self._finished.is_set()
+
+    @property
+    def is_cancelling(self) -> bool:
+        """Whether it has been cancelled, and its callbacks or children are not done yet."""
+        return self._canceller is not None and not self._finished.is_set()
+
+    def start_cancel(self, reason: str | None = None) -> None:
+        """Run each callback once, on this thread, then cancel the children.
+
+        A second call returns at once. A callback's exception is printed and stops nothing.
+        """
+        with self._lock:
+            if self._canceller is not None:
+                return
+            self._canceller, self.reason = threading.get_ident(), reason
+            callbacks, self._callbacks = self._callbacks, {}
+            children = list(self._children)
+        try:
+            for callback in callbacks.values():
+                try:
+                    callback()
+                except Exception:
+                    traceback.print_exc()
+            for child in children:
+                child.start_cancel(reason)
+        finally:
+            self._busy_children.clear()
+            self._finished.set()
+
+    def register(self, callback: Callable[[], object]) -> int | None:
+        """Have a cancel call `callback`, which must not wait.
+
+        Returns a token for `deregister`, or None if it is too late: the callback will then
+        never be called.
+        """
+        if not callable(callback):
+            raise TypeError(f"the callback must be callable, not {type(callback).__name__}")
+        self._pin()
+        with self._lock:
+            if self._canceller is not None:
+                return None
+            self._callbacks[token := next(_tokens)] = callback
+            return token
+
+    def deregister(self, token: int | None, *, wait: bool = True) -> bool:
+        """Withdraw a callback. False means that a cancel came first.
+
+        With `wait`, that cancel's callbacks have all finished when this returns, unless it is
+        called from one of them.
+        """
+        with self._lock:
+            canceller = self._canceller
+            self._callbacks.pop(token or 0, None)
+        if canceller is None:
+            self._unpin()
+        elif wait and canceller != threading.get_ident():
+            self._finished.wait()
+        return canceller is None
+
+    def get_cancelable_function(self, fn: Callable[P, T]) -> Callable[P, T]:
+        """Tie `fn` to this manager.
+
+        Scheduled, the result is a closure that a cancel stops. Called directly, it raises
+        `ClosureCancelled` on entry, or wherever it waits in this library.
+        """
+        if not callable(fn):
+            raise TypeError(f"only a callable can be made cancelable, not {type(fn).__name__}")
+        return CancelableFunction(self, fn)
+
+    def _pin(self) -> None:
+        # A child that has callbacks must live to hear its parent, even if the user drops it.
+        if self._parent is not None:
+            self._parent._busy_children.add(self)
+            self._parent._pin()
+
+    def _unpin(self) -> None:
+        if self._parent is not None and not self._callbacks and not self._busy_children:
+            self._parent._busy_children.discard(self)
+            self._parent._unpin()
+
+
+class CancelableFunction(Generic[P, T]):
+    def __init__(self, manager: CancellationManager, fn: Callable[P, T]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.managers: tuple[CancellationManager, ...] = (manager,)
+        if isinstance(fn, CancelableFunction):
+            self.managers, fn = (manager, *fn.managers), fn.fn
+        self.fn: Callable[P, T] = fn
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self._in_force():
+            result = self.fn(*args, **kwargs)
+        return cast(T, self._awaited(result)) if inspect.iscoroutine(result) else result
+
+    async def _awaited(self, coroutine: Awaitable[Any]) -> Any:
+        with self._in_force():
+            return await coroutine
+
+    @contextmanager
+    def _in_force(self) -> Iterator[None]:
+        token = ambient.set((*ambient.get(), *self.managers))
+        try:
+            raise_if_cancelled()
+            yield
+        finally:
+            ambient.reset(token)
+
+
+def raise_if_cancelled() -> None:
+    """Raise `ClosureCancelled` if a cancelable function that is being called was cancelled."""
+    for manager in ambient.get():
+        if manager.is_cancelling or manager.is_cancelled:
+            raise ClosureCancelled("the function's cancellation manager was cancelled")

@@ -1,0 +1,1 @@
+"""How values and messages cross from one process to another."""

@@ -1,0 +1,326 @@
+"""Every message, by who sends it to whom.
+
+Hosts, workers and servers go by ids that the coordinator never reuses, so a late message
+cannot be taken for one from a replacement.
+"""
+
+from enum import IntEnum
+from typing import Any
+
+from msgspec import Struct
+
+from workers.wire.memory import Block, Descriptor
+
+MAX_MESSAGE_BYTES = 256 * 2**30  # a model of 100 billion parameters in bfloat16 fits
+MAX_BATCH = 1024
+EVERY_POSITION = -1
+
+
+class Parcel(Struct, array_like=True):
+    """A pickle and its out-of-band buffers, laid end to end in one block."""
+
+    sizes: list[int]
+    block: Block
+
+
+Payload = bytes | Parcel
+
+
+def payload_size(payload: Payload) -> int:
+    return len(payload) if isinstance(payload, bytes) else payload.block.size
+
+
+class Failure(Struct, eq=False):
+    """An exception in transit, with enough text to stand in for one that will not unpickle."""
+
+    kind: str
+    text: str
+    pickled: bytes | None = None
+    frames: dict[str, Any] | None = None
+    cause: "Failure | None" = None
+    context: "Failure | None" = None
+    origin: str = ""
+
+
+class Message(Struct, array_like=True, tag=True):
+    pass
+
+
+# Coordinator to supervisor
+
+
+class Configure(Message):
+    preload: list[str]
+    env: dict[str, str]
+    grace: float
+    heartbeat_timeout: float
+    workers: int  # in all, for a host that takes any number to share its cores among
+
+
+class Spawn(Message):
+    id: int
+    is_server: bool
+    env: dict[str, str]
+    workers: int
+
+
+class Recall(Message):
+    """Let no more of the batch start, and interrupt the closure at `position` if it runs."""
+
+    worker: int
+    batch: int
+    position: int
+
+
+class Kill(Message):
+    id: int
+
+
+class Store(Message):
+    """Keep a shared value for this host's workers. The supervisor passes it on as it is."""
+
+    handle: int
+    version: int
+    value: Payload | None
+
+
+class Forget(Message):
+    """The user dropped this handle. Also sent to workers and servers."""
+
+    handle: int
+
+
+# Supervisor to coordinator
+
+
+class Offer(Message):
+    """The host is ready. `workers` is how many it can hold, or None for any number."""
+
+    host: str
+    workers: int | None
+    takes_servers: bool
+    failure: Failure | None = None
+
+
+class Heartbeat(Message):
+    pass
+
+
+class Leaving(Message):
+    """The host is being taken away, and will wait `grace` for running closures."""
+
+
+class Spawned(Message):
+    id: int
+    pid: int
+    link: Descriptor | None  # None: the process dials the coordinator itself
+
+
+class Claim(Struct, array_like=True):
+    """How far a worker has got: `started` closures of the batch, the first with `values`."""
+
+    batch: int
+    started: int
+    values: list[bytes]
+    loading: bool = False
+
+
+class Sealed(Message):
+    """No more of this batch will start, because it was recalled or has turned out slow."""
+
+    worker: int
+    claim: Claim
+
+
+class Exited(Message):
+    """The process and all its children are gone."""
+
+    id: int
+    claim: Claim
+    cause: str
+    evicted: bool
+    last_words: str
+
+
+class Output(Message):
+    id: int
+    is_error: bool
+    lines: bytes
+
+
+class Stored(Message):
+    handle: int
+    version: int
+
+
+# Worker to supervisor
+
+
+class Load(Message):
+    """Ask for a shared value. The answer is a `Store`, without the value if `version` is it."""
+
+    handle: int
+    version: int
+
+
+# Coordinator to worker
+
+
+class Start(Message):
+    run: int
+    index: int
+    restarts: int
+    seed: int
+    setup: Payload | None
+    async_backend: str
+    log_level: int
+
+
+class Install(Message):
+    """Build what a handle stands for in this worker."""
+
+    handle: int
+    resident: Payload
+
+
+class Directory(Message):
+    """The id and address of each live server, by index."""
+
+    servers: dict[int, tuple[int, str]]
+
+
+class Lease(Struct, array_like=True):
+    dataset: int
+    shard: int
+    epoch: int
+    seed: int
+    position: int
+
+
+class Run(Message):
+    """A batch. Each call is a sequence number, an attempt, a key of `functions` and arguments."""
+
+    batch: int
+    generation: int
+    functions: dict[int, bytes]
+    calls: list[tuple[int, int, int, Payload]]
+    watched: bool  # whether the coordinator needs to hear if the batch turns out slow
+    leases: list[Lease] = []
+
+
+class Stop(Message):
+    pass
+
+
+# Worker to coordinator
+
+
+class Prepared(Message):
+    """Answers `Start` and each `Install`."""
+
+    failure: Failure | None = None
+
+
+class Ending(IntEnum):
+    """What became of the closure after the last one with a value."""
+
+    NOT_STARTED = 0
+    RAISED = 1
+    INTERRUPTED = 2
+    END_OF_DATA = 3
+
+
+class Reading(Struct, array_like=True):
+    """What a closure did with one lease."""
+
+    taken: int
+    exhausted: bool
+
+
+class Ran(Message):
+    """The one answer to a `Run`. Whatever it does not account for never started."""
+
+    values: list[Payload]
+    seconds: float
+    ending: Ending = Ending.NOT_STARTED
+    failure: Failure | None = None
+    readings: list[Reading] = []
+
+
+# Coordinator or worker to server
+
+
+class Stamp(Struct, array_like=True):
+    """Who writes. `closure` is None outside one; `position` counts its writes to the object."""
+
+    run: int
+    worker: int
+    generation: int
+    closure: int | None
+    position: int
+
+
+class Request(Message):
+    """A message that gets a `Reply` with the same number."""
+
+    number: int
+
+
+class Invoke(Request):
+    handle: int
+    method: str
+    arguments: Payload
+    stamp: Stamp | None = None
+
+
+class Create(Request):
+    handle: int
+    recipe: Payload
+
+
+class Capture(Request):
+    handle: int
+
+
+class Stage(Request):
+    """Build the object afresh and load `files` into it, out of sight until `Commit`."""
+
+    handle: int
+    recipe: Payload
+    files: Payload
+
+
+class Commit(Request):
+    keep: bool
+
+
+class Fence(Message):
+    """Refuse writes from before `generation`, and from these workers for good."""
+
+    number: int
+    run: int
+    generation: int
+    banned: list[int]
+
+
+class Settled(Message):
+    """These closures will not be retried, so their writes need not be remembered."""
+
+    closures: list[int]
+
+
+# Server to its callers
+
+
+class Listening(Message):
+    address: str
+
+
+class Fenced(Message):
+    number: int
+
+
+class Reply(Message):
+    number: int
+    value: Payload | None = None
+    failure: Failure | None = None

@@ -1,0 +1,60 @@
+"""How the processes of a run reach the coordinator and the servers."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import Protocol
+
+from workers.wire import handshake
+from workers.wire.link import Link
+from workers.wire.switchboard import Switchboard
+
+
+class Network(Protocol):
+    def dial_coordinator(self, id: int) -> Link | None:
+        """A new process's own link, or None if it inherits one from its supervisor."""
+
+    def listen(self, board: Switchboard, admit: Callable[[Link], object]) -> str:
+        """Have `board` call `admit` for each caller who proves the token; return the address."""
+
+    def dial(self, address: str) -> Link:
+        """Connect to a server, or raise OSError."""
+
+
+class OneMachine:
+    """Unix sockets, with a token that only this supervisor's children know."""
+
+    def __init__(self, scratch: str) -> None:
+        self._token = os.urandom(32)
+        # Linux has names outside the file system, which nobody needs to clean up.
+        self._prefix = "\0coordinator-" if sys.platform == "linux" else f"{scratch}/"
+
+    def dial_coordinator(self, id: int) -> None:
+        return None
+
+    def listen(self, board: Switchboard, admit: Callable[[Link], object]) -> str:
+        address = self._prefix + os.urandom(8).hex()
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+        doorman = handshake.Doorman(
+            listener,
+            lambda sock: self._proved(sock, dialled=False),
+            lambda sock: board.post(lambda: admit(Link(sock))),
+        )
+        board.watch(listener, doorman.accept)
+        return address
+
+    def dial(self, address: str) -> Link:
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            sock.connect(address)
+            return Link(self._proved(sock, dialled=True))
+        except BaseException:
+            sock.close()
+            raise
+
+    def _proved(self, sock: socket.socket, *, dialled: bool) -> socket.socket:
+        handshake.prove(sock, self._token, dialled=dialled)
+        return sock
