@@ -1,0 +1,94 @@
+"""The hosted objects of one server, and the requests that act on them. No I/O."""
+
+from pickle import PickleBuffer
+from typing import Any
+
+from workers.errors import CoordinatorError, ServerLost
+from workers.server.ledger import Answer, Ledger
+from workers.wire import failures
+from workers.wire.messages import (
+    Capture,
+    Commit,
+    Create,
+    Failure,
+    Invoke,
+    Payload,
+    Reply,
+    Request,
+    Stage,
+)
+from workers.wire.serialization import pack, unpack
+
+
+class Objects:
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+        self._objects: dict[int, Any] = {}
+        self._staged: dict[int, Any] = {}
+
+    def answer(self, request: Request) -> Reply:
+        """A reply with neither value nor failure means that the write was fenced off."""
+        try:
+            if isinstance(request, Invoke):
+                answer = self._invoke(request)
+            else:
+                answer = pack(self._manage(request))
+        except BaseException as error:
+            answer = failures.capture(error, "Raised on the server.")
+        if isinstance(answer, Failure):
+            return Reply(request.number, failure=answer)
+        return Reply(request.number, answer)
+
+    def forget(self, handle: int) -> None:
+        self._objects.pop(handle, None)
+
+    def _invoke(self, invoke: Invoke) -> Answer | None:
+        stamp, handle, name = invoke.stamp, invoke.handle, invoke.method
+        if stamp is not None and self.ledger.refuses(stamp):
+            return None
+        target = self._find(handle)
+        if stamp is not None and (replayed := self.ledger.replay(stamp, handle, name)) is not None:
+            return replayed
+        answer: Answer
+        try:
+            args, kwargs = unpack(invoke.arguments)
+            answer = pack(getattr(target, name)(*args, **kwargs))
+        except BaseException as error:
+            # It may have changed something first, so it is remembered like any other write.
+            origin = f"Raised in {type(target).__name__}.{name}, on the server."
+            answer = failures.capture(error, origin)
+        if stamp is not None:
+            self.ledger.record(stamp, handle, name, answer)
+        return answer
+
+    def _manage(self, request: Request) -> object:
+        from workers import snapshot
+
+        match request:
+            case Create(_, handle, recipe):
+                self._objects[handle] = _build(recipe)
+            case Capture(_, handle):
+                files = snapshot.capture(self._find(handle))
+                return {name: PickleBuffer(data) for name, data in files.items()}
+            case Stage(_, handle, recipe, files):
+                self._staged[handle] = snapshot.revive(unpack(files), _build(recipe))
+            case Commit(_, keep):
+                staged, self._staged = self._staged, {}
+                if keep:
+                    self._objects.update(staged)
+            case _:
+                raise CoordinatorError(f"a server cannot answer {type(request).__name__}")
+        return None
+
+    def _find(self, handle: int) -> Any:
+        if handle not in self._objects:
+            raise ServerLost(
+                "this object was lost with an earlier server. Restore a checkpoint to bring "
+                "every object back."
+            )
+        return self._objects[handle]
+
+
+def _build(recipe: Payload) -> Any:
+    cls, args, kwargs = unpack(recipe)
+    return cls(*args, **kwargs)

@@ -1,0 +1,216 @@
+"""Workers and servers as forks of the supervisor, which makes a replacement cheap."""
+
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+from workers.birth import Birth
+from workers.cores import thread_caps
+from workers.server.loop import Server
+from workers.supervisor import kin
+from workers.supervisor.loop import Supervisor
+from workers.supervisor.pipes import Pipe
+from workers.wire.messages import Output
+from workers.worker.context import here
+from workers.worker.loop import Worker
+
+# Closures have their own uses for SIGUSR1 and SIGUSR2, so take a real-time signal if there is one.
+INTERRUPT = getattr(signal, "SIGRTMIN", signal.SIGUSR2 - 3) + 3
+MAX_OUTPUT_BACKLOG = 4 * 2**20  # beyond this, workers wait to print
+
+_LEAVE = (signal.SIGTERM, signal.SIGINT)
+
+
+@dataclass
+class _Process:
+    id: int
+    stdout: Pipe
+    stderr: Pipe
+    crash: Pipe  # faulthandler writes the Python stack here
+    stopped_since: float | None = None
+    verdict: tuple[str, bool] | None = None  # if we killed it: the cause, and whether evicted
+
+    @property
+    def pipes(self) -> tuple[Pipe, ...]:
+        return self.stdout, self.stderr, self.crash
+
+
+class Forks:
+    """`parent`: stop when that process is no longer our parent, whoever holds its sockets."""
+
+    def __init__(self, supervisor: Supervisor, parent: int | None = None) -> None:
+        self._supervisor = supervisor
+        self._parent = parent
+        self._processes: dict[int, _Process] = {}
+        self._pids: dict[int, int] = {}
+        self._users_env: dict[str, str] = {}
+        kin.adopt_orphans()
+        board = supervisor.board
+        signal.signal(signal.SIGCHLD, lambda *_: board.post(self._reap))
+        for number in _LEAVE:
+            signal.signal(number, lambda *_: board.post(supervisor.leave))
+        signal.set_wakeup_fd(board.bell_push.fileno(), warn_on_full_buffer=False)
+
+    def configure(self, env: dict[str, str], workers: int) -> None:
+        self._users_env = {**os.environ, **env}
+        os.environ.update(thread_caps(self._users_env, workers) | env)
+
+    def launch(self, birth: Birth, env: dict[str, str], workers: int) -> int:
+        env = thread_caps(self._users_env | env, workers) | env
+        board = self._supervisor.board
+        out, err = (Pipe(board, partial(self._forward, birth.id, flag)) for flag in (False, True))
+        process = _Process(birth.id, out, err, Pipe(board, lambda _: None))
+        supervisor = os.getpid()
+        sys.stdout.flush()
+        gc.freeze()  # or the child's first collection would copy every page
+        # Until the child has its own handlers, a signal for it would act on the supervisor.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*_LEAVE, signal.SIGCHLD))
+        try:
+            if (pid := os.fork()) == 0:
+                self._live(birth, env, process, supervisor, mask)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        gc.unfreeze()
+        birth.close()
+        for pipe in process.pipes:
+            os.close(pipe.childs_fd)
+            pipe.watch(True)
+        self._processes[pid], self._pids[birth.id] = process, pid
+        return pid
+
+    def interrupt(self, id: int) -> None:
+        os.kill(self._pids[id], INTERRUPT)
+
+    def kill(self, id: int, cause: str, *, evicted: bool = False) -> None:
+        process = self._processes[self._pids[id]]
+        process.verdict = process.verdict or (cause, evicted)
+        os.kill(self._pids[id], signal.SIGKILL)
+
+    def look(self, now: float) -> None:
+        if self._parent is not None and os.getppid() != self._parent:
+            self._supervisor.line.close()
+        self._throttle()
+        for process in self._processes.values():
+            for pipe in process.pipes:
+                pipe.look(now)
+            limit = self._supervisor.config.heartbeat_timeout
+            if process.stopped_since is not None and now - process.stopped_since > limit:
+                self.kill(process.id, f"was frozen for more than {limit:g} s")
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(-1)
+        for pid, process in self._processes.items():
+            kin.kill_group(pid)
+            for pipe in process.pipes:
+                pipe.close()
+        kin.kill_adopted(own=())
+
+    def _forward(self, id: int, is_error: bool, lines: bytes) -> None:
+        self._supervisor.line.send(Output(id, is_error, lines))
+        if self._supervisor.line.link.backlog_bytes > MAX_OUTPUT_BACKLOG:
+            self._throttle()
+
+    def _throttle(self) -> None:
+        has_room = self._supervisor.line.link.backlog_bytes <= MAX_OUTPUT_BACKLOG
+        for process in self._processes.values():
+            process.stdout.watch(has_room)
+            process.stderr.watch(has_room)
+
+    def _reap(self) -> None:
+        for pid, process in list(self._processes.items()):
+            changed, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if not changed:
+                continue
+            if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+                process.stopped_since = time.monotonic() if os.WIFSTOPPED(status) else None
+            else:
+                self._bury(pid, os.waitstatus_to_exitcode(status))
+
+    def _bury(self, pid: int, code: int) -> None:
+        process = self._processes.pop(pid)
+        del self._pids[process.id]
+        kin.kill_group(pid)
+        kin.kill_adopted(own=self._processes)
+        for pipe in process.pipes:
+            pipe.close()
+        verdict = process.verdict if code == -signal.SIGKILL else None
+        cause, evicted = verdict or (_cause(code), code == -signal.SIGTERM)
+        last_words = (process.crash.tail or process.stderr.tail).decode(errors="replace")
+        self._supervisor.exited(process.id, cause, evicted, last_words.strip())
+
+    def _live(
+        self, birth: Birth, env: dict[str, str], process: _Process, supervisor: int, mask: Any
+    ) -> NoReturn:
+        code = 1
+        try:
+            os.setpgid(0, 0)
+            kin.die_with(supervisor)
+            kin.adopt_orphans()
+            signal.set_wakeup_fd(-1)
+            signal.signal(INTERRUPT, signal.SIG_IGN)
+            for number in (*_LEAVE, signal.SIGCHLD):
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            self._supervisor.abandon()
+            for other in (*self._processes.values(), process):
+                for pipe in other.pipes:
+                    os.close(pipe.fd)
+            _redirect_output(process)
+            os.environ.update(env)
+            _reseed_preloaded()
+            if birth.is_server:
+                Server(birth).serve()
+            else:
+                _work(Worker(birth))
+            code = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            with suppress(Exception):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            os._exit(code)
+
+
+def _work(worker: Worker) -> None:
+    type(here).worker = worker
+    signal.signal(INTERRUPT, worker.gate.on_signal)
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda lost: worker.gate.on_unraisable(lost.exc_value) or report(lost)
+    os.register_at_fork(after_in_child=worker.disown)
+    worker.serve()
+
+
+def _redirect_output(process: _Process) -> None:
+    for fd, pipe in ((1, process.stdout), (2, process.stderr)):
+        os.dup2(pipe.childs_fd, fd)
+        os.close(pipe.childs_fd)
+    sys.stdout, sys.stderr = (
+        open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        for fd in (1, 2)
+    )
+    faulthandler.enable(process.crash.childs_fd, all_threads=False)
+
+
+def _reseed_preloaded() -> None:
+    # Python's own generator does this by itself after a fork; these do not.
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+
+
+def _cause(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {member.value: member.name for member in signal.Signals}
+    hint = ", as the kernel does when memory runs out" if code == -signal.SIGKILL else ""
+    return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"

@@ -1,0 +1,57 @@
+"""Workers and servers as threads, for `workers=0`. A thread can be asked, but not forced."""
+
+import os
+import socket
+import threading
+from contextlib import suppress
+
+from workers.birth import Birth
+from workers.server.loop import Server
+from workers.supervisor.loop import Supervisor
+from workers.worker.loop import Worker
+
+
+class Threads:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._births: dict[int, Birth] = {}
+        self._workers: dict[int, Worker] = {}
+
+    def configure(self, env: dict[str, str], workers: int) -> None:
+        pass  # the environment is the user's own
+
+    def launch(self, birth: Birth, env: dict[str, str], workers: int) -> int:
+        self._births[birth.id] = birth
+        name = "coordinator-server" if birth.is_server else "coordinator-worker"
+        threading.Thread(target=self._live, args=(birth,), name=name, daemon=True).start()
+        return os.getpid()
+
+    def interrupt(self, id: int) -> None:
+        if (worker := self._workers.get(id)) is not None:
+            worker.gate.knock()
+
+    def kill(self, id: int, cause: str, *, evicted: bool = False) -> None:
+        # It ends when it next reads, after it has answered for the closure in hand.
+        if (birth := self._births.get(id)) is not None and birth.to_coordinator is not None:
+            with suppress(OSError):
+                birth.to_coordinator.shutdown(socket.SHUT_RD)
+
+    def look(self, now: float) -> None:
+        pass
+
+    def close(self) -> None:
+        for id in list(self._births):
+            self.kill(id, "")
+
+    def _live(self, birth: Birth) -> None:
+        try:
+            if birth.is_server:
+                Server(birth).serve()
+            else:
+                self._workers[birth.id] = worker = Worker(birth)
+                worker.serve()
+        finally:
+            self._workers.pop(birth.id, None)
+            self._births.pop(birth.id).close()
+            supervisor = self._supervisor
+            supervisor.board.post(lambda: supervisor.exited(birth.id, "ended", False, ""))

@@ -1,0 +1,155 @@
+"""A hosted array, split by rows over the servers. NumPy is imported only when one is used."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from workers.hosted import Call, Caller, Remote, ServedHandle, read_only
+
+
+class ArrayShard:
+    """One part of a variable, on its server."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value.copy()
+
+    @read_only
+    def read(self) -> Any:
+        return self.value
+
+    @read_only
+    def gather(self, rows: Any) -> Any:
+        return self.value[rows]
+
+    def assign(self, value: Any) -> None:
+        self.value[...] = value
+
+    def assign_add(self, delta: Any) -> None:
+        self.value += delta
+
+    def scatter_add(self, rows: Any, delta: Any) -> None:
+        import numpy
+
+        numpy.add.at(self.value, rows, delta)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.value = state["value"]
+
+
+def blank_shard(shape: tuple[int, ...], dtype: Any) -> ArrayShard:
+    """For a checkpoint to be loaded into."""
+    import numpy
+
+    return ArrayShard(numpy.empty(shape, dtype))
+
+
+class Layout(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: Any
+    shards: list[Remote]
+    bounds: list[int]  # shard i has the rows from bounds[i] up to bounds[i + 1]
+
+
+def split_rows(array: Any, bounds: list[int]) -> list[Any]:
+    return [array[start:end] for start, end in pairwise(bounds)] if array.ndim else [array]
+
+
+class Variable(ServedHandle):
+    """An array on the servers. Each shard applies a write as it arrives, so a read that runs
+    beside a write may see it on some shards and not yet on others.
+    """
+
+    def __init__(self, caller: Caller, handle: int, layout: Layout) -> None:
+        super().__init__(caller, handle)
+        self._layout = layout
+        self.shape, self.dtype = layout.shape, layout.dtype
+
+    def read(self) -> Any:
+        return self._caller.run(self._read())
+
+    def assign(self, value: Any) -> Any:
+        """Replace the array with `value`, which is broadcast to its shape."""
+        return self._caller.run(self._write(self._whole("assign", value)))
+
+    def assign_add(self, delta: Any) -> Any:
+        return self._caller.run(self._write(self._whole("assign_add", delta)))
+
+    def gather(self, rows: Any) -> Any:
+        """Read `array[rows]`, moving only those rows."""
+        return self._caller.run(self._gather(self._rows(rows)))
+
+    def scatter_add(self, rows: Any, delta: Any) -> Any:
+        """Add `delta[i]` to row `rows[i]`. Repeated rows add up."""
+        rows = self._rows(rows)
+        delta = self._fit(delta, rows.shape + self.shape[1:])
+        calls = [
+            Call(shard, "scatter_add", ((own, delta[mask]), {}))
+            for shard, mask, own in self._split(rows)
+        ]
+        return self._caller.run(self._write(calls))
+
+    def __repr__(self) -> str:
+        return f"<variable {self._layout.name!r} of {self.dtype}, shape {self.shape}>"
+
+    async def _read(self) -> Any:
+        import numpy
+
+        calls = [Call(shard, "read", ((), {})) for shard in self._layout.shards]
+        parts = await self._caller.call(calls)
+        return parts[0] if len(parts) == 1 else numpy.concatenate(parts)
+
+    async def _gather(self, rows: Any) -> Any:
+        import numpy
+
+        split = list(self._split(rows))
+        calls = [Call(shard, "gather", ((own,), {})) for shard, _, own in split]
+        result = numpy.empty(rows.shape + self.shape[1:], self.dtype)
+        for (_, mask, _), part in zip(split, await self._caller.call(calls), strict=True):
+            result[mask] = part
+        return result
+
+    async def _write(self, calls: list[Call]) -> None:
+        await self._caller.call(calls)
+
+    def _whole(self, method: str, value: Any) -> list[Call]:
+        parts = split_rows(self._fit(value, self.shape), self._layout.bounds)
+        shards = zip(self._layout.shards, parts, strict=True)
+        return [Call(shard, method, ((part,), {})) for shard, part in shards]
+
+    def _split(self, rows: Any) -> Iterator[tuple[Remote, Any, Any]]:
+        """For each shard that `rows` touch: which of them, and its own numbers for those."""
+        bounds = self._layout.bounds
+        for at, shard in enumerate(self._layout.shards):
+            mask = (rows >= bounds[at]) & (rows < bounds[at + 1])
+            if mask.any():
+                yield shard, mask, rows[mask] - bounds[at]
+
+    def _fit(self, value: Any, shape: tuple[int, ...]) -> Any:
+        """Check here what would otherwise fail on one shard after another has applied it."""
+        import numpy
+
+        is_number = isinstance(value, int | float)
+        array = numpy.asarray(value, numpy.result_type(value, self.dtype) if is_number else None)
+        if not numpy.can_cast(array.dtype, self.dtype, "same_kind"):
+            raise TypeError(f"{self!r} cannot take {array.dtype}; convert the value first")
+        try:
+            return array if array.shape == shape else numpy.broadcast_to(array, shape)
+        except ValueError:
+            raise ValueError(f"{self!r} needs shape {shape} here, not {array.shape}") from None
+
+    def _rows(self, rows: Any) -> Any:
+        import numpy
+
+        rows = numpy.asarray(rows)
+        if not self.shape:
+            raise IndexError(f"{self!r} has no rows")
+        if rows.size and rows.dtype.kind not in "iu":
+            raise TypeError(f"rows must be integers, not {rows.dtype}")
+        count, rows = self.shape[0], rows.astype(numpy.intp)
+        if (outside := rows[(rows < -count) | (rows >= count)]).size:
+            raise IndexError(f"{self!r} has no row {outside[0]}")
+        return numpy.where(rows < 0, rows + count, rows)

@@ -1,0 +1,1 @@
+"""The process that runs closures, one at a time, in its main thread."""

@@ -1,0 +1,177 @@
+"""Reading a dataset's shards on a worker."""
+
+import itertools
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from workers.errors import Interrupted
+from workers.wire.messages import Lease, Reading
+from workers.worker.context import here
+from workers.worker.residents import Resident
+
+if TYPE_CHECKING:
+    from workers.worker.loop import Worker
+
+_END = object()
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Which part of a dataset to make. `seed` differs for every shard and epoch."""
+
+    index: int
+    count: int
+    epoch: int
+    seed: int
+
+
+class DatasetReader(Resident):
+    def __init__(self, make: Callable[[Shard], Iterable[Any]], count: int) -> None:
+        self._make = make
+        self._count = count
+        self._cursors: dict[int, Cursor] = {}
+
+    def get(self) -> "Records":
+        context = self.worker.current()
+        assert context is not None
+        (lease,) = (lease for lease in self.worker.run.leases if lease.dataset == self.handle)
+        records = context._records[self.handle] = Records(self.worker, self._cursor(lease))
+        return records
+
+    def close(self) -> None:
+        while self._cursors:
+            self._cursors.popitem()[1].close()
+
+    def _cursor(self, lease: Lease) -> "Cursor":
+        shard = Shard(lease.shard, self._count, lease.epoch, lease.seed)
+        if any(cursor.shard.epoch != shard.epoch for cursor in self._cursors.values()):
+            self.close()
+        cursor = self._cursors.get(shard.index)
+        if cursor is None or not cursor.move_to(shard, lease.position):
+            if cursor is not None:
+                cursor.close()
+            cursor = Cursor(self.worker, self._make, shard, lease.position)
+            self._cursors[shard.index] = cursor
+        return cursor
+
+
+class Cursor:
+    """A place in a shard. The user's iterator runs on a thread, where no interrupt reaches it."""
+
+    def __init__(
+        self, worker: "Worker", make: Callable[[Shard], Iterable[Any]], shard: Shard, position: int
+    ) -> None:
+        self.shard = shard
+        self._position = position
+        self._is_fetching = self._is_spent = False
+        self._wanted: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._fetched: deque[tuple[Any, BaseException | None]] = deque()
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        threading.Thread(target=self._fetch, args=(worker, make), daemon=True).start()
+
+    def move_to(self, shard: Shard, position: int) -> bool:
+        """Skip forward, or return False if the shard has to be made again."""
+        behind = position < self._position or (self._is_fetching and position != self._position)
+        if self._is_spent or behind or shard != self.shard:
+            return False
+        self._position = position
+        return True
+
+    def ask(self) -> None:
+        if not self._is_fetching:
+            self._is_fetching = True
+            self._wanted.put(self._position)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the record has come. It stays here until `take`, whatever interrupts this."""
+        try:
+            while not self._fetched:
+                self._bell.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        return True
+
+    def take(self) -> Any:
+        record, error = self._fetched.popleft()
+        self._is_fetching = False
+        self._is_spent = record is _END
+        if self._is_spent:
+            self._fetched.append((record, error))
+            self._is_fetching = True
+        else:
+            self._position += 1
+        if error is not None:
+            raise error
+        return record
+
+    def close(self) -> None:
+        self._wanted.put(None)
+
+    def _fetch(self, worker: "Worker", make: Callable[[Shard], Iterable[Any]]) -> None:
+        here.worker = worker
+        records, passed = None, 0
+        while (position := self._wanted.get()) is not None:
+            record, error = _END, None
+            try:
+                if records is None:
+                    records = iter(make(self.shard))
+                record = next(itertools.islice(records, position - passed, None), _END)
+            except BaseException as raised:
+                error = raised
+            passed = position + 1
+            self._fetched.append((record, error))
+            self._bell.put(None)
+            if record is _END:
+                return
+
+
+class Records:
+    """What a closure gets for a dataset: an iterator over the shard that it has leased."""
+
+    def __init__(self, worker: "Worker", cursor: Cursor) -> None:
+        self.shard = cursor.shard
+        self._worker = worker
+        self._cursor = cursor
+        self._context = worker.current()
+        self._reading = Reading(taken=0, exhausted=False)
+
+    def __iter__(self) -> "Records":
+        return self
+
+    def __next__(self) -> Any:
+        self._ask()
+        while not self._cursor.wait(self._worker.PATIENCE):
+            self._worker.check_cancelled()
+        if (record := self._take()) is _END:
+            raise StopIteration
+        return record
+
+    def __aiter__(self) -> "Records":
+        return self
+
+    async def __anext__(self) -> Any:
+        import anyio.to_thread
+
+        self._ask()
+        while not await anyio.to_thread.run_sync(self._cursor.wait, self._worker.PATIENCE):
+            pass
+        if (record := self._take()) is _END:
+            raise StopAsyncIteration
+        return record
+
+    def _ask(self) -> None:
+        if self._worker.current() is not self._context:
+            raise Interrupted("this iterator belongs to an attempt that has ended")
+        with self._worker.gate.hold():
+            self._cursor.ask()
+
+    def _take(self) -> Any:
+        with self._worker.gate.hold():
+            record = self._cursor.take()
+            self._reading.exhausted = record is _END
+            self._reading.taken += record is not _END
+        return record
