@@ -1,0 +1,279 @@
+"""The core as one state machine: events go in, `advance` follows, and `effects` come out."""
+
+import itertools
+import math
+from collections.abc import Callable
+from logging import WARNING
+
+from coordinator.core.closure import FAILED, Closure
+from coordinator.core.dispatch import Dispatcher
+from coordinator.core.effects import Effects
+from coordinator.core.fleet import Fleet, Host, Worker, start_error
+from coordinator.core.losses import Losses
+from coordinator.core.queue import ClosureQueue
+from coordinator.core.residents import Residents
+from coordinator.core.servers import Server, Servers
+from coordinator.core.settings import Settings
+from workers.cancellation import CancellationManager
+from workers.wire import failures
+from workers.wire.messages import (
+    Exited,
+    Failure,
+    Fenced,
+    Leaving,
+    Listening,
+    Message,
+    Offer,
+    Prepared,
+    Ran,
+    Reply,
+    Sealed,
+    Spawned,
+    Stored,
+)
+
+TICK_SECONDS = 0.25  # at the longest
+WARN_WITHOUT_WORKERS_SECONDS = 10.0
+
+
+class Machine:
+    def __init__(
+        self,
+        settings: Settings,
+        effects: Effects,
+        new_manager: Callable[[], CancellationManager] = CancellationManager,
+    ) -> None:
+        self.settings = settings
+        self.effects = effects
+        self.ids = itertools.count(1)
+        self.queue = ClosureQueue(
+            effects, settings.max_queued, settings.max_queued_bytes, new_manager
+        )
+        self.fleet = Fleet(effects, settings, self.ids, self.fail_start)
+        self.servers = Servers(effects, settings, self.ids, self.fleet, self.queue)
+        self.residents = Residents(effects, self.fleet, self.servers)
+        self.dispatcher = Dispatcher(effects, settings, self.queue, self.fleet)
+        self.losses = Losses(effects, self.queue, self.fleet, self.servers, self.dispatcher)
+        self.is_finished = False
+        self._stopped_generation = self._generation_fence = 0
+        self._unstaffed_since: float | None = None
+        self._has_warned = False
+        self._abandon_at = math.inf
+
+    # Events
+
+    def receive(self, peer: int, message: Message, now: float) -> None:
+        if (worker := self.fleet.workers.get(peer)) is not None:
+            self._from_worker(worker, message, now)
+        elif (host := self.fleet.hosts.get(peer)) is not None:
+            host.last_heard = now
+            self._from_host(host, message, now)
+        elif (server := self.servers.by_id.get(peer)) is not None:
+            self._from_server(server, message, now)
+        elif isinstance(message, Offer):
+            self._offered(Host(peer, message, now))
+
+    def expects(self, peer: int) -> bool:
+        """Whether a worker or server of this id has yet to connect."""
+        process = self.fleet.workers.get(peer) or self.servers.by_id.get(peer)
+        return process is not None and not process.is_connected
+
+    def connected(self, peer: int) -> None:
+        if (worker := self.fleet.workers.get(peer)) is not None:
+            self.fleet.connected(worker)
+            self.residents.welcome_worker(worker)
+        else:
+            self.servers.connected(self.servers.by_id[peer])
+
+    def disconnected(self, peer: int, now: float) -> None:
+        if (worker := self.fleet.workers.get(peer)) is not None:
+            self.fleet.kill(worker)  # most likely dead already; its supervisor will say how
+        elif (host := self.fleet.hosts.get(peer)) is not None:
+            self._lose_host(host, "lost its supervisor", now)
+        elif (server := self.servers.by_id.get(peer)) is not None:
+            self.servers.lose(server, "died, or its connection broke")
+
+    def fail_start(self, failure: Failure) -> None:
+        if not self.queue.is_closed:
+            self.queue.cancel_all(failure, settle_as=FAILED)
+
+    def resize(self, workers: int, now: float) -> None:
+        if not self.queue.is_closed:
+            self.fleet.resize(workers, now)
+
+    def close(self, now: float) -> None:
+        if not self.queue.is_closed:
+            self.queue.close()
+            self.fleet.resize(0, now)
+            # One grace for closures, one for `per_worker` clean-up, and time to miss a host.
+            limit = 2 * self.settings.grace + self.settings.heartbeat_timeout
+            self._abandon_at = self.effects.tick_by(now + limit)
+
+    def abandon(self) -> None:
+        """Finish now. The runtime hangs up on every host, which then kills what it has."""
+        self.queue.close()
+        for closure in self._attempts():
+            if not closure.is_settled:
+                self.queue.mark_cancelled(closure)
+        self._close_servers()
+        for worker in self.fleet.workers.values():
+            worker.closures = []
+        for held in (self.fleet.workers, self.fleet.idle, self.fleet.hosts, self.residents):
+            held.clear()
+        self.losses.unconfirmed.clear()
+        self.queue.is_recovering, self.is_finished = False, True
+
+    def withdraw(self, closure: Closure) -> None:
+        """Repair the books after an exception, such as Ctrl-C, broke into a submission."""
+        for worker in self.fleet.workers.values():
+            if closure in worker.closures:
+                worker.closures = []
+                self.effects.hang_up(worker.id)  # it may have had half a frame
+                self.fleet.kill(worker)
+        self.queue.withdraw(closure, self._attempts())
+
+    # Consequences
+
+    def advance(self, now: float) -> None:
+        """Draw every conclusion that the events so far allow."""
+        if self.is_finished:
+            return
+        queue = self.queue
+        if now >= self.effects.deadline:
+            self._tick(now)
+        if self.losses.unconfirmed:
+            self.losses.resolve()
+        if self.fleet.needs_placing:
+            self.fleet.place(now)
+        self.dispatcher.dispatch()
+        if queue.is_recovering:
+            self._recover(now)
+        if queue.just_settled:
+            self.servers.release_settled(now)
+        if queue.is_closed:
+            self._finish(now)
+
+    def _recover(self, now: float) -> None:
+        queue = self.queue
+        if queue.is_winding_down:
+            if queue.queued or queue.inflight:
+                return
+            queue.cancel_all()
+        if queue.generation != self._stopped_generation:
+            self._stopped_generation = queue.generation
+            self.dispatcher.stop_all(now)
+            self._generation_fence = self.servers.fence(now)
+        is_quiet = not queue.draining and self.servers.have_confirmed(self._generation_fence)
+        if is_quiet and queue.cancellation_manager.is_cancelled:
+            queue.renew()
+
+    def _finish(self, now: float) -> None:
+        if not self.fleet.workers:
+            self._close_servers()
+        is_empty = not any(host.processes for host in self.fleet.hosts.values())
+        if is_empty or now >= self._abandon_at:
+            self.abandon()
+
+    def _tick(self, now: float) -> None:
+        # Time by which we are late does not count against anyone: we may have been paused.
+        lateness = now - self.effects.deadline if self.effects.deadline > -math.inf else 0
+        self.effects.deadline = now + TICK_SECONDS
+        self.effects.is_due(self._abandon_at, now)
+        limit = self.settings.heartbeat_timeout
+        for host in list(self.fleet.hosts.values()):
+            host.last_heard = min(host.last_heard + lateness, now)
+            if self.effects.is_due(host.last_heard + limit, now):
+                self._lose_host(host, f"was on a host that was silent for {limit:g} s", now)
+        self.servers.tick(now, lateness)
+        self.dispatcher.tick(now)
+        self.fleet.needs_placing = True
+        self._check_staffing(now)
+
+    def _check_staffing(self, now: float) -> None:
+        workers = self.fleet.workers.values()
+        if not self.queue.queued or any(each.is_busy or not each.preparing for each in workers):
+            self._unstaffed_since, self._has_warned = None, False
+            return
+        if not workers:
+            self.fleet.try_again()  # any error is reported by now, or nothing would be queued
+        if self._unstaffed_since is None:
+            self._unstaffed_since = now
+        limit, waited = self.settings.start_timeout, now - self._unstaffed_since
+        if waited >= limit:
+            problem = f"no worker became ready within `start_timeout` ({limit:g} s)"
+            self.fail_start(start_error(problem + ". Check the cluster's hosts and `setup`."))
+        elif not (workers or self._has_warned) and waited >= min(
+            WARN_WITHOUT_WORKERS_SECONDS, limit / 2
+        ):
+            self._has_warned = True
+            self.effects.note("no_workers", WARNING, queued=self.queue.queued, limit=limit)
+
+    # Messages
+
+    def _from_worker(self, worker: Worker, message: Message, now: float) -> None:
+        match message:
+            case Ran():
+                self.dispatcher.ran(worker, message, now)
+            case Prepared(failure):
+                self.fleet.prepared(worker, failure, now)
+
+    def _from_host(self, host: Host, message: Message, now: float) -> None:
+        workers, servers = self.fleet.workers, self.servers.by_id
+        match message:
+            case Sealed(id, claim) if id in workers:
+                self.dispatcher.sealed(workers[id], claim, now)
+            case Spawned(id, pid) if (process := workers.get(id) or servers.get(id)) is not None:
+                process.pid = pid
+            case Exited(id):
+                host.processes.discard(id)
+                if id in workers:
+                    self.losses.exited(workers[id], message, now)
+                elif id in servers:
+                    self.servers.lose(servers[id], message.cause)
+            case Stored(handle, version):
+                self.residents.stored(host, handle, version)
+            case Leaving():
+                host.is_leaving = True
+                self.effects.note("host_leaving", host=host.offer.host)
+                for worker in list(workers.values()):
+                    if worker.host is host:
+                        self.fleet.retire(worker, now)
+
+    def _from_server(self, server: Server, message: Message, now: float) -> None:
+        match message:
+            case Reply():
+                self.servers.replied(server, message)
+            case Fenced(number):
+                self.servers.fenced(server, number, now)
+            case Listening(address):
+                self.servers.listening(server, address)
+
+    def _offered(self, host: Host) -> None:
+        if (failure := host.offer.failure) is not None:
+            self.effects.hang_up(host.id)
+            problem = f"host {host.offer.host} could not start: {failures.summary(failure)}"
+            self.fail_start(start_error(problem, failure))
+            return
+        self.fleet.hosts[host.id], self.fleet.needs_placing = host, True
+        self.effects.note("host_joined", host=host.offer.host, workers=host.offer.workers)
+        self.residents.welcome_host(host)
+        self.servers.place()
+
+    def _lose_host(self, host: Host, cause: str, now: float) -> None:
+        del self.fleet.hosts[host.id]
+        self.effects.hang_up(host.id)
+        if host.processes or not host.is_leaving:
+            self.effects.note("host_lost", WARNING, host=host.offer.host)
+        for id in sorted(host.processes):
+            if id in self.servers.by_id:
+                self.servers.lose(self.servers.by_id[id], cause)
+            elif id in self.fleet.workers:
+                self.losses.out_of_reach(self.fleet.workers[id], cause, now)
+
+    def _close_servers(self) -> None:
+        for server in list(self.servers.by_id.values()):
+            self.servers.lose(server, "was closed with the coordinator", on_purpose=True)
+
+    def _attempts(self) -> list[Closure]:
+        workers = [*self.fleet.workers.values(), *(loss.worker for loss in self.losses.unconfirmed)]
+        return [closure for worker in workers for closure in worker.closures]

@@ -1,0 +1,24 @@
+"""The limits and worker set-up that the core goes by. Time is in seconds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from workers.wire.messages import Payload
+
+
+@dataclass(frozen=True)
+class Settings:
+    workers: int | None = None  # None: as many as the hosts offer
+    servers: int = 1
+    max_queued: float = 262_144
+    max_queued_bytes: float = 2**30
+    grace: float = 5.0
+    heartbeat_timeout: float = 10.0
+    start_timeout: float = 600.0
+    server_timeout: float = 60.0
+    setup: Payload | None = None
+    env: Callable[[int, int], dict[str, str]] = lambda index, restarts: {}
+    run: int = 0
+    seed: int = 0
+    async_backend: str = "asyncio"
+    log_level: int = 0
