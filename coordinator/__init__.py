@@ -1,0 +1,61 @@
+"""Run a training loop's steps on unreliable workers. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from coordinator import platform_check as platform_check
+
+# isort: split
+from coordinator.api.blocking import Coordinator
+from coordinator.api.values import AsyncRemoteValue, RemoteValue
+from workers.cancellation import CancellationManager
+from workers.errors import (
+    CheckpointError,
+    ClosureCancelled,
+    ClosureTimeout,
+    CoordinatorClosed,
+    CoordinatorError,
+    EndOfData,
+    Interrupted,
+    RemoteError,
+    SerializationError,
+    ServerLost,
+    WorkerCrashed,
+    WorkerStartError,
+)
+from workers.hosted import read_only
+from workers.worker.context import current
+
+__all__ = [
+    "AsyncCoordinator",
+    "AsyncRemoteValue",
+    "CancellationManager",
+    "CheckpointError",
+    "ClosureCancelled",
+    "ClosureTimeout",
+    "Coordinator",
+    "CoordinatorClosed",
+    "CoordinatorError",
+    "EndOfData",
+    "Interrupted",
+    "RemoteError",
+    "RemoteValue",
+    "SerializationError",
+    "ServerLost",
+    "WorkerCrashed",
+    "WorkerStartError",
+    "current",
+    "open_coordinator",
+    "read_only",
+]
+
+if TYPE_CHECKING:
+    from coordinator.api.awaiting import AsyncCoordinator, open_coordinator
+else:
+    # Workers import this package too, and need none of these.
+    _LAZY = {"AsyncCoordinator": "api.awaiting", "open_coordinator": "api.awaiting"}
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'coordinator' has no attribute {name!r}")
+        return getattr(import_module(f"coordinator.{_LAZY[name]}"), name)

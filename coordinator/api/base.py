@@ -1,0 +1,235 @@
+"""What the two APIs have in common: their options, and every call that does not wait."""
+
+import logging
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict, TypeVar
+
+from coordinator.api import checks
+from coordinator.api.handles import Dataset, PerWorker, Shared
+from coordinator.api.modes import Mode
+from coordinator.api.session import Session
+from coordinator.api.state import State
+from coordinator.api.streams import Mapped
+from coordinator.clusters.base import Cluster
+from coordinator.clusters.local import LocalCluster
+from coordinator.core.settings import Settings
+from coordinator.core.statistics import Statistics, snapshot
+from workers.cancellation import CancellationManager
+from workers.errors import SerializationError
+from workers.wire.messages import Configure
+from workers.wire.serialization import Buffers, pack
+from workers.worker.context import WorkerInfo
+
+if TYPE_CHECKING:
+    from coordinator.checkpoints.folder import Folder
+    from coordinator.checkpoints.handle import Checkpoints
+    from workers.worker.datasets import Shard
+
+T = TypeVar("T")
+
+
+class ScheduleOptions(TypedDict, total=False):
+    timeout: float | None
+    retries: int
+    isolate: bool
+    name: str | None
+
+
+class BaseCoordinator:
+    _mode: Mode
+
+    def __init__(
+        self,
+        workers: int | None = None,
+        *,
+        servers: int = 1,
+        cluster: Cluster | None = None,
+        max_queued: int = 262_144,
+        max_queued_bytes: int = 2**30,
+        grace: float = 5.0,
+        heartbeat_timeout: float = 10.0,
+        start_timeout: float = 600.0,
+        server_timeout: float = 60.0,
+        setup: Callable[[WorkerInfo], object] | None = None,
+        preload: Sequence[str] = (),
+        env: Mapping[str, Any] | Callable[[WorkerInfo], Mapping[str, Any]] | None = None,
+        seed: int | None = None,
+        async_backend: Literal["asyncio", "trio"] | None = None,
+    ) -> None:
+        """
+        Args:
+            workers: How many worker processes; by default one for each usable core. With 0,
+                closures run on a thread of this process, where a debugger can reach them.
+            servers: How many processes hosted objects spread over. Each starts on first use.
+            cluster: Where the processes run; by default on this machine.
+            max_queued, max_queued_bytes: `schedule` waits while this much is waiting to start.
+            grace: How long a cancelled closure has to stop before its worker is killed.
+            heartbeat_timeout: How long a process may be frozen, or a host silent.
+            start_timeout: How long work may wait while no worker or server is ready.
+            server_timeout: How long a server may take to confirm a cancel-all or a lost worker.
+                It confirms between methods, so this must exceed the longest hosted method.
+            setup: Called with the worker, once in each worker process, before any closure.
+            preload: Modules to import once on each host, before workers are forked.
+            env: Environment variables for the workers, or a function of the worker giving them.
+            seed: Fixes `current().rng` and the seeds of dataset shards.
+            async_backend: The loop for `async def` closures that name neither library.
+        """
+        if workers is not None:
+            workers = checks.count("workers", workers)
+        cluster, workers = _choose_cluster(cluster, workers)
+        if setup is not None:
+            checks.function("setup", setup)
+        if async_backend not in (None, "asyncio", "trio"):
+            raise ValueError(f"`async_backend` must be 'asyncio' or 'trio', not {async_backend!r}")
+        modules = [preload] if isinstance(preload, str) else list(preload)
+        if not all(isinstance(module, str) for module in modules):
+            raise TypeError("`preload` takes the names of modules, such as ['torch']")
+        settings = Settings(
+            workers=workers,
+            servers=checks.count("servers", servers, 1),
+            max_queued=_limit("max_queued", max_queued),
+            max_queued_bytes=_limit("max_queued_bytes", max_queued_bytes),
+            grace=checks.seconds("grace", grace),
+            heartbeat_timeout=_positive("heartbeat_timeout", heartbeat_timeout),
+            start_timeout=_positive("start_timeout", start_timeout),
+            server_timeout=_positive("server_timeout", server_timeout),
+            setup=None if setup is None else pack(setup, Buffers.KEEP),
+            env=lambda *worker: (
+                checks.environment(env(WorkerInfo(*worker))) if callable(env) else {}
+            ),
+            run=_random(),
+            seed=_random() if seed is None else checks.count("seed", seed) % 2**63,
+            async_backend=async_backend or self._native_backend(),
+            log_level=logging.root.level if logging.root.handlers else 0,
+        )
+        fixed_env = {} if env is None or callable(env) else checks.environment(env)
+        configure = Configure(
+            modules, fixed_env, settings.grace, settings.heartbeat_timeout, workers or 0
+        )
+        cluster.open(workers)
+        self._session = Session(self._mode, settings, configure, cluster)
+        self._state = State(self._session)
+        self._folders: dict[str, Folder] = {}
+        self._start()
+
+    @property
+    def generation(self) -> int:
+        """0 at first, and one more after each cancel-all."""
+        return self._session.queue.generation
+
+    @property
+    def cancellation_manager(self) -> CancellationManager:
+        """This generation's manager. A cancel-all cancels it and then installs a fresh one."""
+        return self._session.queue.cancellation_manager
+
+    def done(self) -> bool:
+        """Whether nothing is queued, running or draining. Raises an unreported error."""
+        return self._session.done()
+
+    def statistics(self) -> Statistics:
+        with self._session.runtime.lock:
+            return snapshot(self._session.machine)
+
+    def resize(self, workers: int) -> None:
+        """Start workers, or let the last ones go once they have finished what they are running."""
+        self._session.resize(workers)
+
+    def per_worker(
+        self, make: Callable[[WorkerInfo], T], close: Callable[[T], object] | None = None
+    ) -> PerWorker[T]:
+        """Build `make(worker)` once in each worker. No error or cancel disturbs it.
+
+        `close(value)` runs when the handle is dropped or the worker is let go.
+        """
+        return PerWorker(self._session, make, close)
+
+    def dataset(
+        self, make: "Callable[[Shard], Iterable[Any]]", *, shards: int, name: str | None = None
+    ) -> Dataset:
+        """Data in `shards` parts. `make(shard)` must give the same records for the same shard."""
+        return self._state.dataset(make, shards, name)
+
+    def checkpoints(
+        self,
+        path: str | os.PathLike[str],
+        keep: int | None = 3,
+        *,
+        storage_options: dict[str, Any] | None = None,
+    ) -> "Checkpoints":
+        """The checkpoints in a folder or at an fsspec URL. `keep=None` never deletes one."""
+        from coordinator.checkpoints.folder import Folder
+        from coordinator.checkpoints.handle import Checkpoints
+
+        self._session.check_open()
+        opened = Folder(path, keep, storage_options)
+        folder = self._folders.setdefault(opened.location, opened)  # it holds this run's claim
+        folder.keep = opened.keep
+        if folder is opened:
+            self._session.on_close.append(folder.close)
+        return Checkpoints(self._session, self._state, folder)
+
+    def __reduce__(self) -> NoReturn:
+        raise SerializationError(
+            "a coordinator stays in its own process. The closure refers to it, perhaps through "
+            "a global or `self`; pass the closure only what it needs."
+        )
+
+    def _mapped(
+        self,
+        fn: Callable[..., Any],
+        iterable: Iterable[Any],
+        args: tuple[Any, ...],
+        ordered: bool,
+        kwargs: Any,
+        options: ScheduleOptions,
+    ) -> Mapped:
+        session, checked = self._session, checks.options(**options)
+        session.check_open()
+        checks.function("fn", fn)
+        return Mapped(
+            session,
+            lambda item: session.prepare(fn, (item, *args), kwargs, checked),
+            iter(iterable),
+            ordered,
+        )
+
+    async def _share(self, value: T) -> Shared[T]:
+        shared: Shared[T] = Shared(self._session)
+        await shared._set(value)
+        return shared
+
+    def _start(self) -> None:
+        pass
+
+    def _native_backend(self) -> str:
+        return "asyncio"
+
+
+def _choose_cluster(cluster: Cluster | None, workers: int | None) -> tuple[Cluster, int | None]:
+    if cluster is None and workers == 0:
+        from coordinator.clusters.in_process import InProcessCluster
+
+        return InProcessCluster(), 1
+    if cluster is None:
+        cluster = LocalCluster()
+    elif not isinstance(cluster, Cluster):
+        raise TypeError(f"`cluster` must be one of this library's clusters, not {cluster!r}")
+    return cluster, cluster.default_workers() if workers is None else workers
+
+
+def _limit(name: str, value: int) -> float:
+    if checks.count(name, value):
+        return value
+    warnings.warn(f"{name}=0 leaves the queue unbounded", RuntimeWarning, stacklevel=3)
+    return math.inf
+
+
+def _positive(name: str, value: float) -> float:
+    return checks.seconds(name, value, may_be_zero=False)
+
+
+def _random() -> int:
+    return int.from_bytes(os.urandom(7))

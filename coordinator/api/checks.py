@@ -1,0 +1,71 @@
+"""Refusing bad arguments at the call, by name, before anything has changed."""
+
+import numbers
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from coordinator.core.closure import Options
+
+DEFAULT_OPTIONS = Options()
+
+
+def count(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"`{name}` must be an integer, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"`{name}` must be {least} or more, not {value}")
+    return int(value)
+
+
+def seconds(name: str, value: Any, *, may_be_zero: bool = True) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a number of seconds, not {value!r}")
+    if not (float(value) > 0 or (may_be_zero and value == 0)):
+        bound = "0 or more" if may_be_zero else "more than 0"
+        raise ValueError(f"`{name}` must be {bound} seconds, not {value}")
+    return float(value)
+
+
+def function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(
+            f"`{name}` must be callable, not {type(value).__name__}. Pass the function itself, "
+            "without calling it."
+        )
+
+
+def label(value: Any) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise TypeError(f"`name` must be a string, not {value!r}")
+    return value
+
+
+def keywords(kwargs: Any) -> dict[str, Any]:
+    if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
+        raise TypeError("`kwargs` must be a dict with string keys")
+    return dict(kwargs)
+
+
+def environment(env: Any) -> dict[str, str]:
+    """Numbers and paths are taken as their text."""
+    if not isinstance(env, Mapping):
+        raise TypeError(f"`env` must be a dict or a function that returns one, not {env!r}")
+    for name, value in env.items():
+        is_name = isinstance(name, str) and name and "=" not in name
+        is_value = isinstance(value, str | numbers.Real | os.PathLike)
+        if not (is_name and is_value) or "\0" in f"{name}{value}":
+            raise ValueError(f"`env` cannot set {name!r} to {value!r}; give names and text")
+    return {name: str(value) for name, value in env.items()}
+
+
+def options(
+    timeout: Any = None, retries: Any = 3, isolate: Any = False, name: Any = None, **unknown: Any
+) -> Options:
+    if unknown:
+        raise TypeError(
+            f"unknown option {min(unknown)!r}. The options are kwargs, timeout, retries, isolate "
+            "and name; keyword arguments for the function go in `kwargs={...}`."
+        )
+    limit = None if timeout is None else seconds("timeout", timeout)
+    return Options(limit, count("retries", retries), bool(isolate), label(name))

@@ -1,0 +1,37 @@
+"""What a cluster does for a coordinator: it brings supervisors, and nothing more."""
+
+from typing import TYPE_CHECKING
+
+from workers.wire.switchboard import Switchboard
+
+if TYPE_CHECKING:
+    from coordinator.runtime.loop import Runtime
+
+
+class Cluster:
+    starts_at_once = False  # whether a new coordinator waits until its workers exist
+
+    def default_workers(self) -> int | None:
+        """For `workers=None`. None means as many as the hosts offer."""
+        return None
+
+    def open(self, workers: int | None) -> None:
+        """Called on the user's thread before the loop starts. What it raises reaches the user."""
+
+    async def serve(self, runtime: "Runtime") -> None:
+        """Pass links to `runtime.peers` in jobs for the runtime, until cancelled."""
+
+    def resize(self, workers: int) -> None:
+        """Called from any thread; must not wait."""
+
+    async def aclose(self) -> None:
+        """Called after every link has been closed. Leave nothing behind."""
+
+    def switchboard(self) -> Switchboard:
+        return Switchboard()
+
+    async def wait_for(self, board: Switchboard) -> None:
+        """Wait until the switchboard has a job."""
+        import anyio
+
+        await anyio.wait_readable(board.fileno())

@@ -1,0 +1,119 @@
+"""One supervisor on this machine, in a fresh interpreter. The user's process is never forked."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from coordinator.clusters.base import Cluster
+from coordinator.core.fleet import start_error
+from workers.cores import usable_cores
+from workers.wire.link import Link
+
+if TYPE_CHECKING:
+    from coordinator.runtime.loop import Runtime
+
+RESTART_SECONDS = 0.1
+EXIT_SECONDS = 5.0  # for a supervisor to clean up before we do it
+
+# The user's own modules must be importable there, so it gets this process's search path.
+_PROGRAM = """\
+import sys
+_, fd, parent, scratch, *sys.path[:] = sys.argv
+del sys.argv[1:]
+from workers.supervisor.local import main
+main(int(fd), int(parent), scratch)"""
+
+
+class LocalCluster(Cluster):
+    starts_at_once = True
+
+    def default_workers(self) -> int:
+        return usable_cores()
+
+    def open(self, workers: int | None) -> None:
+        self._launch()
+
+    async def serve(self, runtime: "Runtime") -> None:
+        import anyio
+
+        machine = runtime.machine
+        while True:
+            await self._attend(runtime)
+            await anyio.sleep(RESTART_SECONDS)
+            # One that never got going is tried again only when there is new work.
+            while machine.queue.is_closed or not (
+                self._had_started or machine.queue.queued or machine.servers.by_id
+            ):
+                await anyio.sleep(RESTART_SECONDS)
+            self._launch()
+
+    async def aclose(self) -> None:
+        import anyio
+
+        self._link.close()
+        with anyio.move_on_after(EXIT_SECONDS if self._had_started else 0):
+            while self._process.poll() is None:
+                await anyio.sleep(0.002)
+        self._clean_up()
+
+    def _launch(self) -> None:
+        self._had_started = self._is_cleaned_up = False
+        self._scratch = tempfile.mkdtemp(prefix="coordinator-")
+        ours, theirs = socket.socketpair()
+        self._link = Link(ours)
+        arguments = [theirs.fileno(), os.getpid(), self._scratch, *sys.path]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the user's process alone
+            )
+
+    async def _attend(self, runtime: "Runtime") -> None:
+        import anyio
+
+        ended = anyio.Event()
+
+        def on_offer() -> None:
+            self._had_started = True
+
+        def on_close() -> None:
+            self._clean_up()
+            ended.set()
+            if not self._had_started:
+                code = self._process.returncode
+                problem = f"the supervisor ended with code {code} before it was ready"
+                runtime.machine.fail_start(start_error(f"{problem}; see its output above"))
+
+        runtime.call(lambda: runtime.peers.add_host(self._link, on_close, on_offer))
+        await ended.wait()
+
+    def _clean_up(self) -> None:
+        """Do what a supervisor that was killed or is frozen cannot."""
+        if self._is_cleaned_up:
+            return
+        self._is_cleaned_up = True
+        if self._process.poll() != 0:
+            _kill_family(self._process.pid, is_alive=self._process.returncode is None)
+            self._process.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _kill_family(leader: int, is_alive: bool) -> None:
+    import psutil
+
+    family = []
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if os.getsid(process.pid) == leader and (is_alive or process.pid != leader):
+                family += [process, *process.children(recursive=True)]
+    for process in family:
+        with suppress(psutil.Error):
+            process.send_signal(signal.SIGKILL)

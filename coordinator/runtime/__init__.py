@@ -1,0 +1,1 @@
+"""Carries out what the core decides: sockets, time and threads."""

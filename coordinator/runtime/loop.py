@@ -1,0 +1,204 @@
+"""The one task that feeds the core, and the ways into it from outside.
+
+One lock guards the core. Only `submit` changes much from the caller's own thread, because a
+hop through the loop would cost more than a whole closure. Every other change is a job for the
+loop's thread, where Ctrl-C cannot land halfway through it.
+"""
+
+import logging
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from coordinator.core.closure import Closure
+from coordinator.core.effects import Effects, Event
+from coordinator.core.machine import Machine
+from coordinator.core.settings import Settings
+from coordinator.logs import log, logger
+from coordinator.runtime.output import warn_if_stuck
+from coordinator.runtime.peers import Peers
+from workers.cancellation import CancellationManager
+from workers.wire import memory
+from workers.wire.messages import Configure
+
+if TYPE_CHECKING:
+    from coordinator.clusters.base import Cluster
+
+T = TypeVar("T")
+
+# A loop with a thread to itself waits this long for the next message before going back to the
+# event loop, whose turn costs as much as a round trip to a worker.
+LINGER_SECONDS, MAX_LINGER_SECONDS = 0.002, 0.05
+
+
+class Runtime:
+    def __init__(
+        self,
+        settings: Settings,
+        configure: Configure,
+        cluster: "Cluster",
+        new_manager: Callable[[], CancellationManager],
+    ) -> None:
+        self.lock = threading.RLock()
+        self.cluster = cluster
+        self.board = cluster.switchboard()
+        self.effects = Effects(partial(logger.isEnabledFor, logging.DEBUG))
+        self.machine = Machine(settings, self.effects, new_manager)
+        self.peers = Peers(self.machine, self.board, configure)
+        self.observers: list[Callable[[Event], object]] = [_log, warn_if_stuck]
+        self.waiters: dict[Callable[[], object], Callable[[], object]] = {}  # wake: is ready
+        self.thread: int | None = None
+        self.has_own_thread = False
+        self.crash: BaseException | None = None
+        self._clock: Callable[[], float] = lambda: self.peers.now
+        self._has_ended = False
+
+    @property
+    def now(self) -> float:
+        """For jobs."""
+        return self.peers.now
+
+    async def run(self, started: Callable[[], object] = lambda: None) -> None:
+        """Serve until the core has finished. Cancelling this does not end it; closing does."""
+        import anyio
+
+        self.thread, self._clock = threading.get_ident(), anyio.current_time
+        started()
+        with anyio.CancelScope(shield=True):
+            try:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self.cluster.serve, self)
+                    await self._serve()
+                    tasks.cancel_scope.cancel()
+            except Exception as error:
+                self.crash = error
+            finally:
+                self._end()
+                await self.cluster.aclose()
+                memory.empty_pool()
+
+    def submit(self, closure: Closure) -> bool:
+        """Queue a closure if that can be done now, and send it if a worker is waiting."""
+        machine = self.machine
+        with self.lock:
+            try:
+                if not machine.queue.put(closure):
+                    return False
+                if not (machine.fleet.idle or closure.is_stopping):
+                    return True
+                if machine.queue.queued == 1 and closure.placement is None and not closure.watchers:
+                    machine.dispatcher.dispatch()
+                    self.peers.send_all()
+                    if not self.effects.events:
+                        return True
+            except BaseException:
+                machine.withdraw(closure)
+                self.board.ring()
+                raise
+        self.board.ring()
+        return True
+
+    def post(self, job: Callable[[], object]) -> None:
+        """Have the loop run `job` under the lock, soon. Safe anywhere, finalizers included."""
+        if not self._has_ended:
+            self.board.post(job)
+
+    def call(self, job: Callable[[], T]) -> T:
+        """Have the loop run `job` under the lock, and return its result."""
+        if threading.get_ident() == self.thread:
+            with self.lock:
+                self.peers.now = self._clock()
+                result = job()
+            self._turn([])
+            self.board.ring()  # the loop may be asleep until a later deadline
+            return result
+        outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+
+        def run() -> None:
+            try:
+                answer = job(), None
+            except Exception as error:
+                answer = None, error  # type: ignore[assignment]
+            self.effects.calls.append(partial(outcome.put, answer))
+
+        with self.lock:
+            if self._has_ended:
+                return job()
+            self.board.post(run)
+        result, error = outcome.get()
+        if error is not None:
+            raise error
+        return result
+
+    def tell(self, job: Callable[[], object]) -> None:
+        """As `call`, but never wait for a loop that the caller's own code might be holding up."""
+        if self.has_own_thread or threading.get_ident() == self.thread:
+            self.call(job)
+        else:
+            self.post(job)
+
+    def disown(self) -> None:
+        """In a forked child, where the loop's thread does not exist and the lock may be taken."""
+        self.lock, self._has_ended = threading.RLock(), True
+        self.machine.queue.is_accepting = False
+
+    async def _serve(self) -> None:
+        import anyio
+
+        board, machine = self.board, self.machine
+        while not machine.is_finished:
+            with anyio.move_on_at(self.effects.deadline):
+                await self.cluster.wait_for(board)
+            self._turn(board.wait(0))
+            until = self.now + MAX_LINGER_SECONDS
+            while self.has_own_thread and self.now < until and not machine.is_finished:
+                if not (jobs := board.wait(LINGER_SECONDS)):
+                    break
+                self._turn(jobs)
+
+    def _turn(self, jobs: list[Callable[[], object]]) -> None:
+        effects = self.effects
+        with self.lock:
+            self.peers.now = now = self._clock()
+            for job in jobs:
+                job()
+            self.machine.advance(now)
+            self.peers.send_all()
+            events, effects.events = effects.events, []
+            calls, effects.calls = effects.calls, []
+        for event in events:
+            for observe in self.observers:
+                _guarded(observe, event)
+        for call in calls:
+            _guarded(call)
+        if self.waiters:
+            with self.lock:
+                over = self.machine.is_finished
+                ready = [wake for wake, is_ready in self.waiters.items() if over or is_ready()]
+            for wake in ready:
+                wake()
+
+    def _end(self) -> None:
+        with self.lock:
+            self._has_ended = True
+            self.board.run_posted()  # whatever was accepted is carried out
+            self.machine.abandon()
+            self.peers.close()
+        self._turn([])
+        self.board.close()
+        self._clock = lambda: self.peers.now
+
+
+def _log(event: Event) -> None:
+    log.log(event.level, event.name, **event.fields)
+
+
+def _guarded(call: Callable[..., object], *args: object) -> None:
+    # A user's handler or warning filter must not take the run down with it.
+    try:
+        call(*args)
+    except Exception:
+        traceback.print_exc()

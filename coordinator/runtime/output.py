@@ -1,0 +1,26 @@
+"""What the user sees without asking: the workers' output, and a run that cannot go on."""
+
+import sys
+import warnings
+from contextlib import suppress
+
+from coordinator.core.effects import Event
+from workers.wire.messages import Output
+
+
+def show(label: str, output: Output) -> None:
+    stream = sys.stderr if output.is_error else sys.stdout
+    lines = output.lines.decode(errors="replace").split("\n")[:-1]
+    with suppress(OSError, ValueError, AttributeError):  # closed or missing: nobody is reading
+        stream.write("".join(f"[{label}] {line}\n" for line in lines))
+        stream.flush()
+
+
+def warn_if_stuck(event: Event) -> None:
+    if event.name == "no_workers":
+        warnings.warn(
+            f"{event.fields['queued']} closure(s) are waiting and there is no worker. They will "
+            f"fail if none is ready within `start_timeout` ({event.fields['limit']:g} s).",
+            RuntimeWarning,
+            stacklevel=1,
+        )

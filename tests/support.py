@@ -1,0 +1,93 @@
+"""Ways for a test and its closures to wait for each other, with no guess at how long it takes."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+PATIENCE = 60  # seconds; only a test that is failing ever waits this long
+ROOT = Path(__file__).parent.parent
+
+
+def wait_until(condition):
+    """Poll for a state that another process brings about, and return it."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"{condition} never held"
+        time.sleep(0.002)
+    return result
+
+
+class Flag:
+    """An event that works across processes, and remembers who set it."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def set(self):
+        Path(draft := f"{self.path}.{os.getpid()}").write_text(str(os.getpid()))
+        os.replace(draft, self.path)
+
+    def is_set(self):
+        return os.path.exists(self.path)
+
+    def wait(self):
+        """Returns the pid of the setter."""
+        wait_until(self.is_set)
+        return int(Path(self.path).read_text())
+
+    def clear(self):
+        os.remove(self.path)
+
+
+def block(started, release=None, value=None):
+    """A closure that says that it has started, and runs until it is released or cancelled."""
+    started.set()
+    if release is None:
+        time.sleep(999)
+    release.wait()
+    return value
+
+
+def fail(error=None):
+    raise error or ValueError("on purpose")
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def ready_workers(c, count):
+    """Wait until there are exactly `count` workers, all idle, and return them."""
+
+    def ready():
+        workers = c.statistics().workers
+        return [worker.state for worker in workers] == ["idle"] * count and workers
+
+    return wait_until(ready)
+
+
+def script(folder, source, **options):
+    """Start `source` as a user's main script."""
+    path = Path(folder, "train.py")
+    path.write_text(textwrap.dedent(source))
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+    return subprocess.Popen([sys.executable, str(path)], cwd=folder, **options)
+
+
+def run_script(folder, source, **options):
+    """Run `source` to a clean end, and return what it printed."""
+    with script(folder, source, **options) as process:
+        try:
+            out, err = process.communicate(timeout=PATIENCE)
+        finally:
+            process.kill()
+    assert process.returncode == 0, err
+    return out
