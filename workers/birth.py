@@ -4,6 +4,7 @@ import socket
 from dataclasses import dataclass
 
 from workers.slate import Slate
+from workers.system import REAL, System
 from workers.wire.link import Link
 from workers.wire.network import Network
 
@@ -18,6 +19,7 @@ class Birth:
     network: Network
     to_supervisor: socket.socket
     to_coordinator: socket.socket | None
+    system: System = REAL
 
     def coordinator_link(self) -> Link:
         if self.to_coordinator is not None:

@@ -4,7 +4,7 @@ from workers.birth import Birth
 from workers.server.objects import Objects
 from workers.wire.link import Link
 from workers.wire.messages import Fence, Fenced, Forget, Listening, Message, Request, Settled
-from workers.wire.switchboard import Line, Switchboard
+from workers.wire.switchboard import Line
 
 
 class Server:
@@ -13,7 +13,7 @@ class Server:
     def __init__(self, birth: Birth) -> None:
         self._birth = birth
         self._objects = Objects()
-        self._board = Switchboard()
+        self._board = birth.system.switchboard()
         self._coordinator = self._board.attach(birth.coordinator_link(), self._obey, lambda: None)
         self._is_listening = False
 

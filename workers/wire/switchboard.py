@@ -5,6 +5,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import cast
 
 from workers.wire.link import Link, LinkClosed
 from workers.wire.messages import Message
@@ -74,17 +75,21 @@ class Line:
 
 
 class Switchboard:
-    def __init__(self) -> None:
-        self._selector = selectors.DefaultSelector()
+    def __init__(
+        self,
+        selector: selectors.BaseSelector | None = None,
+        bell: tuple[socket.socket, socket.socket] | None = None,
+    ) -> None:
+        self._selector = selector or selectors.DefaultSelector()
         self._posted: deque[Callable[[], object]] = deque()
-        self._bell, self.bell_push = socket.socketpair()
+        self._bell, self.bell_push = bell or socket.socketpair()
         self._bell.setblocking(False)
         self.bell_push.setblocking(False)
         self._selector.register(self._bell, _READ, self._answer_bell)
 
     def fileno(self) -> int:
         """Readable when `wait` would return something."""
-        return self._selector.fileno()
+        return cast(selectors.DefaultSelector, self._selector).fileno()
 
     def attach(
         self, link: Link, on_message: Callable[[Message], object], on_close: Callable[[], object]
@@ -122,8 +127,8 @@ class Switchboard:
     def close(self) -> None:
         """Close every socket. Nothing is unregistered, so a forked child may call this too."""
         for key in list(self._selector.get_map().values()):
-            if isinstance(key.fileobj, socket.socket):
-                key.fileobj.close()
+            if not isinstance(key.fileobj, int):
+                cast(socket.socket, key.fileobj).close()
         self.bell_push.close()
         self._selector.close()
 

@@ -1,7 +1,6 @@
 """A worker's calls to the servers."""
 
 import itertools
-import select
 import threading
 from collections.abc import Coroutine, Sequence
 from typing import TYPE_CHECKING, Any
@@ -47,7 +46,8 @@ class ServerCalls:
         self._directory: dict[int, tuple[int, str]] = {}
         self._links: dict[int, Link] = {}  # by the server's id
         self._numbers = itertools.count()
-        self._lock = threading.Lock()
+        self._system = worker.birth.system
+        self._lock = self._system.lock()
         self._is_disowned = False
 
     def update(self, directory: Directory) -> None:
@@ -57,9 +57,7 @@ class ServerCalls:
         running = self._worker.gate.coroutine
         if running is None or threading.get_ident() != self._worker.thread:
             return drive(coroutine)
-        import anyio.to_thread
-
-        return anyio.to_thread.run_sync(self._drive_on_thread, coroutine)
+        return self._system.offload(self._drive_on_thread, coroutine)
 
     async def call(self, calls: Sequence[Call]) -> list[Any]:
         if self._is_disowned:
@@ -108,9 +106,7 @@ class ServerCalls:
         self, remote: Remote, server: int, link: Link, replies: dict[int, Reply]
     ) -> bool:
         """Wait a little for the server. False if it has been silent."""
-        ready = select.poll()
-        ready.register(link.socket, select.POLLIN | (select.POLLOUT if link.backlog_bytes else 0))
-        if not ready.poll(self._worker.PATIENCE * 1000):
+        if not self._system.wait_for(link, self._worker.PATIENCE):
             self._worker.mailbox.poll()
             if self._directory.get(remote.server, (None,))[0] != server:
                 raise remote.lost()

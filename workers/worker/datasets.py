@@ -2,10 +2,10 @@
 
 import itertools
 import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from workers.errors import Interrupted
@@ -68,10 +68,11 @@ class Cursor:
         self.shard = shard
         self._position = position
         self._is_fetching = self._is_spent = False
-        self._wanted: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        system = worker.birth.system
+        self._wanted: queue.SimpleQueue[int | None] = system.queue()
         self._fetched: deque[tuple[Any, BaseException | None]] = deque()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        threading.Thread(target=self._fetch, args=(worker, make), daemon=True).start()
+        self._bell: queue.SimpleQueue[None] = system.queue()
+        system.start_thread(partial(self._fetch, worker, make))
 
     def move_to(self, shard: Shard, position: int) -> bool:
         """Skip forward, or return False if the shard has to be made again."""
@@ -154,10 +155,8 @@ class Records:
         return self
 
     async def __anext__(self) -> Any:
-        import anyio.to_thread
-
         self._ask()
-        while not await anyio.to_thread.run_sync(self._cursor.wait, self._worker.PATIENCE):
+        while not await self._worker.birth.system.offload(self._cursor.wait, self._worker.PATIENCE):
             pass
         if (record := self._take()) is _END:
             raise StopAsyncIteration

@@ -1,11 +1,10 @@
 """A worker's link to the coordinator, which a running closure may need to read too."""
 
-import select
-import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from workers.system import REAL, System
 from workers.wire.link import Link
 from workers.wire.messages import Message
 
@@ -13,13 +12,12 @@ from workers.wire.messages import Message
 class Mailbox:
     """Messages with a handler in `urgent` are acted on when read; the rest wait for `next`."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, system: System = REAL) -> None:
         self.link = link
         self.urgent: dict[type[Message], Callable[[Any], object]] = {}
         self._waiting: deque[Message] = deque()
-        self._reading, self._writing = threading.Lock(), threading.Lock()
-        self._readable = select.poll()
-        self._readable.register(link.socket, select.POLLIN)
+        self._reading, self._writing = system.lock(), system.lock()
+        self._system = system
 
     def send(self, message: Message) -> None:
         with self._writing:
@@ -35,7 +33,7 @@ class Mailbox:
         """Read what arrives within `seconds`, or leave that to a thread that is reading."""
         if self._reading.acquire(timeout=seconds):
             try:
-                if self._readable.poll(seconds * 1000):
+                if self._system.wait_for(self.link, seconds):
                     self._read()
             finally:
                 self._reading.release()
