@@ -1,7 +1,7 @@
 """Events go through structlog to the standard logger "coordinator", and no further by themselves.
 
 A record's `msg` is the event's dict, which `structlog.stdlib.ProcessorFormatter` renders and a
-plain formatter prints. Each field is also an attribute of the record.
+plain formatter prints as `event key=value`. Each field is also an attribute of the record.
 """
 
 import functools
@@ -12,8 +12,14 @@ logger = logging.getLogger("coordinator")
 logger.addHandler(logging.NullHandler())
 
 
+class _Entry(dict[str, Any]):
+    def __str__(self) -> str:
+        fields = (f"{key}={value!r}" for key, value in self.items() if key != "event")
+        return " ".join([self["event"], *fields])
+
+
 def _to_record(wrapped: Any, method: str, event: Any) -> tuple[Any, Any]:
-    return (event,), {"extra": {**event, "_logger": wrapped, "_name": method}}
+    return (_Entry(event),), {"extra": {**event, "_logger": wrapped, "_name": method}}
 
 
 @functools.cache

@@ -13,7 +13,9 @@ from coordinator.api.base import BaseCoordinator, ScheduleOptions
 from coordinator.api.checks import DEFAULT_OPTIONS
 from coordinator.api.handles import Shared
 from coordinator.api.modes import Awaiting
+from coordinator.api.partial import PartialRun
 from coordinator.api.streams import AsyncStream, Completions
+from coordinator.api.together import Reports, start_gang
 from coordinator.api.values import AsyncRemoteValue, fetch_all
 from workers.variable import Variable
 
@@ -116,6 +118,35 @@ class AsyncCoordinator(BaseCoordinator):
     ) -> list[T]:
         return await streams.epoch(self._session, fn, args, kwargs, checks.options(**options))
 
+    async def gang(
+        self,
+        n: int,
+        fn: Callable[..., T | Coroutine[Any, Any, T]],
+        *args: Any,
+        rendezvous: bool = False,
+        kwargs: Keywords = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> list[AsyncRemoteValue[T]]:
+        session, checked = self._session, checks.options(**options)
+        members = await start_gang(session, n, fn, args, kwargs, checked, rendezvous)
+        return [AsyncRemoteValue(session, member) for member in members]
+
+    async def partial_run(
+        self,
+        fn: Callable[..., Any],
+        *args: Any,
+        feeds: Iterable[str] = (),
+        fetches: Iterable[str],
+        kwargs: Keywords = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> PartialRun:
+        return await self._partial_run(fn, args, feeds, fetches, kwargs, options)
+
+    def reports(
+        self, handles: Iterable[AsyncRemoteValue[T]]
+    ) -> AsyncStream[tuple[AsyncRemoteValue[T], Any]]:
+        return AsyncStream(Reports(self._session, handles))
+
     async def aclose(self) -> None:
         """Cancel what is left and stop every process, even inside a cancelled scope."""
         self._session.start_closing()
@@ -155,8 +186,7 @@ def _opening(
                     await tasks.start(coordinator._run_loop)
                 await session.started()
                 yield coordinator
-                if not session.queue.is_closed:
-                    await session.join()
+                await session.leave()
             except BaseException as raised:
                 error = raised  # raised outside, or the task group would wrap it
             await coordinator.aclose()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict, TypeVar
 from coordinator.api import checks
 from coordinator.api.handles import Dataset, PerWorker, Shared
 from coordinator.api.modes import Mode
+from coordinator.api.partial import PartialRun, open_run
 from coordinator.api.session import Session
 from coordinator.api.state import State
 from coordinator.api.streams import Mapped
@@ -57,6 +58,7 @@ class BaseCoordinator:
         preload: Sequence[str] = (),
         env: Mapping[str, Any] | Callable[[WorkerInfo], Mapping[str, Any]] | None = None,
         seed: int | None = None,
+        gpus_per_worker: float | None = None,
         async_backend: Literal["asyncio", "trio"] | None = None,
     ) -> None:
         """
@@ -75,6 +77,8 @@ class BaseCoordinator:
             preload: Modules to import once on each host, before workers are forked.
             env: Environment variables for the workers, or a function of the worker giving them.
             seed: Fixes `current().rng` and the seeds of dataset shards.
+            gpus_per_worker: How many of its host's GPUs each worker sees. With a fraction,
+                workers share one. By default each sees them all.
             async_backend: The loop for `async def` closures that name neither library.
         """
         if workers is not None:
@@ -101,13 +105,18 @@ class BaseCoordinator:
                 checks.environment(env(WorkerInfo(*worker))) if callable(env) else {}
             ),
             run=_random(),
-            seed=_random() if seed is None else checks.count("seed", seed) % 2**63,
+            seed=cluster.default_seed() if seed is None else checks.count("seed", seed) % 2**63,
             async_backend=async_backend or self._native_backend(),
             log_level=logging.root.level if logging.root.handlers else 0,
         )
         fixed_env = {} if env is None or callable(env) else checks.environment(env)
         configure = Configure(
-            modules, fixed_env, settings.grace, settings.heartbeat_timeout, workers or 0
+            modules,
+            fixed_env,
+            settings.grace,
+            settings.heartbeat_timeout,
+            workers or 0,
+            _gpus(gpus_per_worker),
         )
         cluster.open(workers)
         self._session = Session(self._mode, settings, configure, cluster)
@@ -196,6 +205,20 @@ class BaseCoordinator:
             ordered,
         )
 
+    async def _partial_run(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        feeds: Iterable[str],
+        fetches: Iterable[str],
+        kwargs: Any,
+        options: ScheduleOptions,
+    ) -> PartialRun:
+        if options.get("retries"):
+            raise ValueError("a partial run is never retried; leave out `retries`")
+        checked = checks.options(**{**options, "retries": 0})
+        return await open_run(self._session, fn, args, kwargs, checked, feeds, fetches)
+
     async def _share(self, value: T) -> Shared[T]:
         shared: Shared[T] = Shared(self._session)
         await shared._set(value)
@@ -229,6 +252,14 @@ def _limit(name: str, value: int) -> float:
 
 def _positive(name: str, value: float) -> float:
     return checks.seconds(name, value, may_be_zero=False)
+
+
+def _gpus(value: Any) -> float | None:
+    if value is None:
+        return None
+    if not isinstance(value, int | float) or not (0 <= value < 1 or (value > 0 and value % 1 == 0)):
+        raise ValueError(f"`gpus_per_worker` must be a whole number or below 1, not {value!r}")
+    return float(value)
 
 
 def _random() -> int:

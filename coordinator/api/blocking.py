@@ -10,7 +10,9 @@ from coordinator.api.base import BaseCoordinator, ScheduleOptions
 from coordinator.api.checks import DEFAULT_OPTIONS
 from coordinator.api.handles import Shared
 from coordinator.api.modes import Blocking
+from coordinator.api.partial import PartialRun
 from coordinator.api.streams import Completions, Stream
+from coordinator.api.together import Reports, start_gang
 from coordinator.api.values import RemoteValue, fetch_all
 from workers.modes import drive
 from workers.variable import Variable
@@ -134,6 +136,41 @@ class Coordinator(BaseCoordinator):
         """Repeat a closure until its dataset has ended, then start the dataset's next epoch."""
         return drive(streams.epoch(self._session, fn, args, kwargs, checks.options(**options)))
 
+    def gang(
+        self,
+        n: int,
+        fn: Callable[..., T | Coroutine[Any, Any, T]],
+        *args: Any,
+        rendezvous: bool = False,
+        kwargs: Keywords = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> list[RemoteValue[T]]:
+        """Start `n` closures together on `n` workers, and return their handles by rank.
+
+        They settle together. If one fails or is cancelled the others are stopped, and if one
+        loses its worker all are run again. `rendezvous` is for `torch.distributed`, whose own
+        ports the token does not guard.
+        """
+        session, checked = self._session, checks.options(**options)
+        members = drive(start_gang(session, n, fn, args, kwargs, checked, rendezvous))
+        return [RemoteValue(session, member) for member in members]
+
+    def partial_run(
+        self,
+        fn: Callable[..., Any],
+        *args: Any,
+        feeds: Iterable[str] = (),
+        fetches: Iterable[str],
+        kwargs: Keywords = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> PartialRun:
+        """Start a closure that takes `feeds` and gives `fetches` as it runs. It is not retried."""
+        return drive(self._partial_run(fn, args, feeds, fetches, kwargs, options))
+
+    def reports(self, handles: Iterable[RemoteValue[T]]) -> Stream[tuple[RemoteValue[T], Any]]:
+        """Yield a handle and a value for each `current().report`, until all have settled."""
+        return Stream(Reports(self._session, handles))
+
     def close(self) -> None:
         """Cancel what is left and stop every process. A second Ctrl-C skips the `grace`."""
         session = self._session
@@ -157,8 +194,8 @@ class Coordinator(BaseCoordinator):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            if kind is None and not (self._session.queue.is_closed or self._session.is_forked):
-                self.join()
+            if kind is None:
+                drive(self._session.leave())
         finally:
             self.close()
 

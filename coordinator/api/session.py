@@ -12,9 +12,10 @@ from coordinator.api import checks
 from coordinator.api.modes import Mode
 from coordinator.api.packing import Packer
 from coordinator.clusters.base import Cluster
-from coordinator.core.closure import FAILED, SUCCEEDED, Closure, Options
+from coordinator.core.closure import FAILED, SUCCEEDED, Closure, Options, Placement
 from coordinator.core.settings import Settings
 from coordinator.core.shards import Loan, Shards
+from coordinator.core.talk import Exchange
 from coordinator.runtime.loop import Runtime
 from workers.cancellation import (
     CancelableFunction,
@@ -39,9 +40,10 @@ class Session:
         self.queue = self.machine.queue
         self.packer = Packer()
         self.datasets: dict[int, Shards] = {}
+        self.open_runs: dict[Closure, Exchange] = {}  # partial runs; changed under the lock
         self.on_close: list[Callable[[], object]] = []
         self.is_forked = False
-        _sessions.add(self)
+        sessions.add(self)
 
     # Waiting
 
@@ -107,6 +109,10 @@ class Session:
         queue, old = self.queue, self.queue.cancellation_manager
         await self.until(lambda: not queue.is_recovering or queue.cancellation_manager is not old)
 
+    async def offload(self, work: Callable[[], Any]) -> Any:
+        """Do what blocks without holding up the caller's event loop."""
+        return work() if self.runtime.cluster.has_virtual_time else await self.mode.offload(work)
+
     def check_open(self) -> None:
         if self.is_forked:
             raise CoordinatorClosed(
@@ -129,12 +135,30 @@ class Session:
         if type(fn) is CancelableFunction:
             closure = self.prepare(fn.fn, args, kwargs, options)
             for manager in fn.managers:
-                self._tie(closure, manager)
+                self.tie(closure, manager)
             return closure
         closure = self.packer.closure(fn, args, kwargs, options)
         if closure.handles and self.datasets:
             ids = sorted({handle._id for handle in closure.handles} & self.datasets.keys())
             closure.placement = Loan(tuple(self.datasets[id] for id in ids)) if ids else None
+        return closure
+
+    def prepare_placed(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Any,
+        options: Options,
+        placement: Placement,
+    ) -> Closure:
+        closure = self.prepare(fn, args, kwargs, options)
+        if closure.placement is not None:
+            self.discard(closure)
+            raise ValueError(
+                "a gang or a partial run cannot take a dataset; give it its data with `share` or "
+                "`per_worker`, or as a feed"
+            )
+        closure.placement = placement
         return closure
 
     async def submit(self, closure: Closure) -> None:
@@ -155,11 +179,30 @@ class Session:
         self.check_open()
         with self.runtime.lock:
             barrier = self.queue.barrier()
+
+        def is_over() -> bool:
+            # An open partial run waits for its caller, who may be the one that is joining.
+            open_runs = (run for run in self.open_runs if run.number < barrier.number)
+            return barrier.remaining == sum(not run.is_settled for run in open_runs)
+
         try:
-            return await self.until_or_error(lambda: not barrier.remaining, timeout)
+            return await self.until_or_error(is_over, timeout)
         finally:
             with self.runtime.lock:
                 self.queue.barriers.remove(barrier)
+
+    async def leave(self) -> None:
+        """The end of the block: wait for everything, and raise an unreported error."""
+        if not (self.queue.is_closed or self.is_forked):
+            for closure in list(self.open_runs):
+                self.runtime.tell(partial(self.finish_run, closure))
+            await self.join()
+
+    def finish_run(self, closure: Closure) -> None:
+        """A job for the runtime: the caller of a partial run has no more to feed it."""
+        if (exchange := self.open_runs.pop(closure, None)) is not None:
+            unfed = [name for name in exchange.feeds if name not in exchange.fed]
+            self.machine.dispatcher.talk.feed(closure, dict.fromkeys(unfed))
 
     def done(self) -> bool:
         self.check_open()
@@ -260,7 +303,7 @@ class Session:
         if self.runtime.has_own_thread and threading.get_ident() == self.runtime.thread:
             raise RuntimeError("a callback must not wait: it runs on the coordinator's own thread")
 
-    def _tie(self, closure: Closure, manager: CancellationManager) -> None:
+    def tie(self, closure: Closure, manager: CancellationManager) -> None:
         token = manager.register(partial(self.runtime.post, partial(self.cancel_now, [closure])))
         if token is None:
             closure.is_stopping = True
@@ -292,10 +335,10 @@ class _GenerationManager(CancellationManager):
 
 
 def _disown_sessions() -> None:
-    for session in _sessions:
+    for session in sessions:
         session.is_forked = True
         session.runtime.disown()
 
 
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_disown_sessions)

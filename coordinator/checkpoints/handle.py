@@ -42,10 +42,12 @@ class Checkpoints:
 
     def list(self) -> Any:
         """The checkpoints, oldest first, each with `number`, `path`, `meta`, `size` and `time`."""
-        return self._session.mode.run(self._session.mode.offload(self._folder.list))
+        return self._session.mode.run(self._session.offload(self._folder.list))
 
     async def _save(self, meta: Any) -> Any:
         session, meta = self._session, check_meta(meta)
+        if any(not run.is_settled for run in [*session.open_runs]):
+            raise CheckpointError("a partial run is open, and may be halfway; close it, then save")
         async with _holding(session, self._state):
             await session.join()
             entries = [*self._state.entries.values()]
@@ -55,14 +57,14 @@ class Checkpoints:
                 captured = await self._answers(entry, pending[entry], "saved")
                 parts[entry.name] = Part(entry.kind, positions[entry], _join(entry, captured))
             _release(session)  # training goes on while the files are written
-            return await session.mode.offload(partial(self._folder.save, parts, meta))
+            return await session.offload(partial(self._folder.save, parts, meta))
 
     async def _restore(self) -> dict[str, Any] | None:
         session, queue = self._session, self._session.queue
         async with _holding(session, self._state):
             await session.cancel_all()
             session.call(lambda: queue.report(queue.reports))
-            if (loaded := await session.mode.offload(self._folder.load)) is None:
+            if (loaded := await session.offload(self._folder.load)) is None:
                 return None
             checkpoint, parts = loaded
             entries = [*self._state.entries.values()]

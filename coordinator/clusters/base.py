@@ -1,5 +1,6 @@
 """What a cluster does for a coordinator: it brings supervisors, and nothing more."""
 
+import os
 from typing import TYPE_CHECKING
 
 from workers.wire.switchboard import Switchboard
@@ -10,10 +11,15 @@ if TYPE_CHECKING:
 
 class Cluster:
     starts_at_once = False  # whether a new coordinator waits until its workers exist
+    has_virtual_time = False  # which would race ahead while a thread works
 
     def default_workers(self) -> int | None:
         """For `workers=None`. None means as many as the hosts offer."""
         return None
+
+    def default_seed(self) -> int:
+        """For `seed=None`."""
+        return int.from_bytes(os.urandom(7))
 
     def open(self, workers: int | None) -> None:
         """Called on the user's thread before the loop starts. What it raises reaches the user."""

@@ -10,6 +10,7 @@
 The last three are *settled*, and final.
 """
 
+from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
@@ -79,6 +80,7 @@ class Closure(Struct, gc=False, eq=False):
     is_stopping: bool = False
     value: Payload | None = None
     failure: Failure | None = None  # its own, or the one that had it cancelled
+    reports: deque[tuple[int, bytes]] | None = None  # unread, each with its order of arrival
 
     @property
     def name(self) -> str:

@@ -6,25 +6,35 @@ different links, so either may be first, and a `Sealed` for a finished batch is 
 """
 
 import math
-from logging import DEBUG, WARNING
+from collections.abc import Sequence
+from logging import DEBUG
 
 from coordinator.core.closure import QUEUED, Closure
 from coordinator.core.effects import Effects
 from coordinator.core.fleet import Fleet, Worker
+from coordinator.core.gangs import Gang, Gangs, Member
 from coordinator.core.queue import ClosureQueue
 from coordinator.core.settings import Settings
 from coordinator.core.shards import Loan
+from coordinator.core.talk import Exchange, Talk
 from workers.errors import ClosureTimeout, EndOfData
 from workers.wire import failures
 from workers.wire.messages import (
     EVERY_POSITION,
     MAX_BATCH,
+    Awaiting,
     Claim,
     Ending,
+    Give,
+    Meet,
+    Message,
     Payload,
     Ran,
     Recall,
+    Report,
     Run,
+    Seat,
+    Terms,
 )
 
 BATCH_SECONDS = 0.008  # long enough to hide a round trip, short enough not to be sealed
@@ -38,32 +48,57 @@ class Dispatcher:
         self._grace = settings.grace
         self._queue = queue
         self._fleet = fleet
+        self.gangs = Gangs(effects, settings, queue, fleet, self._interrupt)
+        self.talk = Talk(fleet)
 
     # Out
 
-    def dispatch(self) -> None:
+    def dispatch(self, now: float) -> None:
         while self._fleet.idle and self._queue.queued:
-            if not any(map(self.start, self._queue.heads())):
+            for head in self._queue.heads():
+                if self._start(head, now):
+                    break
+                member = head.placement
+                if isinstance(member, Member) and self.gangs.reserves(member.gang, now):
+                    return
+            else:
                 return
 
-    def start(self, head: Closure) -> bool:
-        """Try to take `head` off the queue. There must be an idle worker."""
-        queue, idle, placement = self._queue, self._fleet.idle, head.placement
-        if placement is None:
-            # The worker that finished last is the one with a warm cache.
-            worker = idle[next(reversed(idle))]
-            share = -(-queue.queued // len(self._fleet.workers))
-            self._send(worker, queue.get(head, worker.id, min(share, MAX_BATCH)))
+    def _start(self, head: Closure, now: float) -> bool:
+        """Try to take `head` off the queue. There is an idle worker."""
+        placement = head.placement
+        if isinstance(placement, Loan):
+            return self._start_reader(head, placement, now)
+        if isinstance(placement, Member):
+            return self._start_gang(placement.gang, now)
+        # The worker that finished last is the one with a warm cache.
+        worker = next(reversed(self._fleet.idle.values()))
+        share = -(-self._queue.queued // len(self._fleet.workers))
+        run = self._send(worker, self._queue.get(head, worker.id, min(share, MAX_BATCH)))
+        if isinstance(placement, Exchange):
+            run.role = Terms(placement.feeds, placement.fetches)
+            self.talk.deliver(worker, placement.fed)
+        return True
+
+    def _start_reader(self, head: Closure, loan: Loan, now: float) -> bool:
+        if loan.is_hopeless:
+            self._end_of_data(head, now)
             return True
-        assert isinstance(placement, Loan)
-        if placement.is_hopeless:
-            self._end_of_data(head)
-            return True
-        if (chosen := placement.choose(idle)) is None:
+        if (chosen := loan.choose(self._fleet.idle)) is None:
             return False
-        closures = queue.get(head, chosen)
-        placement.take(chosen)
-        self._send(idle[chosen], closures).leases = placement.leases
+        closures = self._queue.get(head, chosen)
+        loan.take(chosen)
+        self._send(self._fleet.idle[chosen], closures).leases = loan.leases
+        return True
+
+    def _start_gang(self, gang: Gang, now: float) -> bool:
+        size = len(gang.members)
+        if len(self._fleet.idle) < size:
+            return self.gangs.refuse(gang, now)
+        workers = sorted(self._fleet.idle.values(), key=lambda worker: worker.slot.index)
+        for rank, (closure, worker) in enumerate(zip(gang.members, workers, strict=False)):
+            run = self._send(worker, self._queue.get(closure, worker.id))
+            run.role = Seat(rank, size, gang.has_rendezvous)
         return True
 
     def _send(self, worker: Worker, closures: list[Closure]) -> Run:
@@ -92,23 +127,37 @@ class Dispatcher:
         if isinstance(loan, Loan) and not loan.advance(ran.readings):
             loan.release()  # and the closure goes back, to try another shard
         else:
-            self.take_values(worker, ran.values)
+            self.take_values(worker, ran.values, now)
             if ran.ending != Ending.NOT_STARTED:
-                self._ended(worker, ran)
-        self.take_back(worker, keep=0)
+                self._ended(worker, ran, now)
+        self.take_back(worker, 0, now)
         worker.is_busy, worker.timeout_at = False, math.inf
+        if ran.is_poisoned:
+            self._fleet.kill(worker, "was replaced because its CUDA context was poisoned")
         self._fleet.release(worker, now)
+
+    def heard(self, worker: Worker, message: Message) -> None:
+        """A running closure has spoken."""
+        match message, worker.closures[0].placement if worker.closures else None:
+            case Report() as report, _:
+                self.talk.reported(worker, report)
+            case Meet() as meet, Member() as member:
+                self.gangs.meet(member, meet)
+            case Awaiting(name), Exchange() as exchange:
+                exchange.awaited = name
+            case Give(name, value), Exchange() as exchange:
+                exchange.given[name] = value
 
     def sealed(self, worker: Worker, claim: Claim, now: float) -> None:
         if not worker.is_busy or claim.batch != worker.batch:
             return
-        self.take_values(worker, claim.values)
-        self.take_back(worker, keep=max(claim.started - worker.position, 0))
+        self.take_values(worker, claim.values, now)
+        self.take_back(worker, max(claim.started - worker.position, 0), now)
         timeout = worker.closures[0].options.timeout if worker.closures else None
         if timeout is not None and not claim.loading:
             worker.timeout_at = self._effects.tick_by(min(worker.timeout_at, now + timeout))
 
-    def take_values(self, worker: Worker, values: list[Payload] | list[bytes]) -> None:
+    def take_values(self, worker: Worker, values: Sequence[Payload], now: float) -> None:
         """`values` run from the start of the batch, so some may have been taken already."""
         if not (values := values[worker.position :]):
             return
@@ -116,35 +165,38 @@ class Dispatcher:
         del worker.closures[: len(values)]
         worker.position += len(values)
         if finished[0].failure is not None:  # it timed out, and then returned all the same
-            self._queue.mark_cancelled(finished.pop(0))
+            self.gangs.mark_cancelled(finished.pop(0), now)
             values = values[1:]
-        self._queue.mark_finished(finished, values)
+        self.gangs.mark_finished(finished, values, now)
         worker.timeout_at = math.inf
 
-    def take_back(self, worker: Worker, keep: int) -> None:
-        if len(worker.closures) > keep:
-            self._queue.put_back(worker.closures[keep:])
+    def take_back(self, worker: Worker, keep: int, now: float) -> None:
+        if rest := worker.closures[keep:]:
             del worker.closures[keep:]
-        if worker.kill_at != math.inf and not any(map(self._must_stop, worker.closures)):
+            self.gangs.put_back(rest, now)
+        if not (worker.is_doomed or any(map(self.must_stop, worker.closures))):
             worker.kill_at = math.inf
 
-    def _ended(self, worker: Worker, ran: Ran) -> None:
+    def _ended(self, worker: Worker, ran: Ran, now: float) -> None:
         closure = worker.closures.pop(0)
         if closure.failure is not None or ran.ending == Ending.INTERRUPTED:
-            self._queue.mark_cancelled(closure)
+            self.gangs.mark_cancelled(closure, now)
         elif ran.failure is None:
-            self._end_of_data(closure)
+            self._end_of_data(closure, now)
         else:
             where = f"Raised by {closure}, attempt {closure.attempt}, on {worker}."
             ran.failure.origin = f"{ran.failure.origin} {where}".lstrip()
-            self._queue.mark_failed(closure, ran.failure)
+            self.gangs.mark_failed(closure, ran.failure, now)
 
-    def _end_of_data(self, closure: Closure) -> None:
+    def _end_of_data(self, closure: Closure, now: float) -> None:
         if closure.options.in_epoch:
             self._queue.mark_finished([closure], [None])
             return
         error = EndOfData(f"{closure} ran out of data. `next_epoch()` starts a dataset again.")
-        self._queue.mark_failed(closure, failures.capture(error), gently=True)
+        if isinstance(closure.placement, Member):
+            self.gangs.mark_failed(closure, failures.capture(error), now)
+        else:
+            self._queue.mark_failed(closure, failures.capture(error), gently=True)
 
     def _set_pace(self, worker: Worker, ran: Ran) -> None:
         """Batches at most double, and shrink at once when calls turn out slow or large."""
@@ -158,14 +210,15 @@ class Dispatcher:
     # Stopping
 
     def cancel(self, closure: Closure, now: float) -> None:
-        if closure.number < 0:
+        if isinstance(closure.placement, Member):
+            self.gangs.cancel(closure.placement.gang, now)
+        elif closure.number < 0:
             closure.is_stopping = True
         elif closure.state == QUEUED:
             self._queue.mark_cancelled(closure)
-        elif not (closure.is_settled or self._must_stop(closure)):
+        elif not (closure.is_settled or self.must_stop(closure)):
             closure.is_stopping = True
-            if (worker := self._fleet.workers.get(closure.worker)) is not None:
-                self._recall(worker, worker.position + worker.closures.index(closure), now)
+            self._interrupt(closure, now)
 
     def stop_all(self, now: float) -> None:
         for worker in self._fleet.workers.values():
@@ -176,13 +229,10 @@ class Dispatcher:
         for worker in self._fleet.workers.values():
             if self._effects.is_due(worker.timeout_at, now):
                 self._time_out(worker, now)
-            if self._effects.is_due(worker.kill_at, now):
-                self._effects.note("worker_killed", WARNING, **worker.describe())
-                self._fleet.kill(worker)
 
     def _time_out(self, worker: Worker, now: float) -> None:
         worker.timeout_at = math.inf
-        if not worker.closures or self._must_stop(closure := worker.closures[0]):
+        if not worker.closures or self.must_stop(closure := worker.closures[0]):
             return
         limit = closure.options.timeout
         error = ClosureTimeout(f"{closure} ran for more than {limit:g} s on {worker}")
@@ -191,10 +241,18 @@ class Dispatcher:
         if not closure.options.isolate:
             self._queue.cancel_all(closure.failure)
 
+    def _interrupt(self, closure: Closure, now: float) -> None:
+        worker = self._fleet.workers.get(closure.worker)
+        if worker is not None and closure in worker.closures:
+            self._recall(worker, worker.position + worker.closures.index(closure), now)
+
     def _recall(self, worker: Worker, position: int, now: float) -> None:
         self._effects.send(worker.host.id, Recall(worker.id, worker.batch, position))
         if not worker.is_doomed:
             worker.kill_at = self._effects.tick_by(min(worker.kill_at, now + self._grace))
 
-    def _must_stop(self, closure: Closure) -> bool:
-        return closure.is_stopping or self._queue.is_draining(closure)
+    def must_stop(self, closure: Closure) -> bool:
+        is_called_off = (
+            isinstance(closure.placement, Member) and closure.placement.gang.is_called_off
+        )
+        return closure.is_stopping or is_called_off or self._queue.is_draining(closure)

@@ -4,6 +4,7 @@ The user asks for a number of *slots*. Each holds one worker at a time; when tha
 next has the slot's index and a new id.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from workers.wire.messages import Failure, Kill, Message, Offer, Spawn, Start, S
 
 START_TRIES = 5  # in a row, for one slot
 FIRST_BACKOFF = 0.1  # doubled each time
+DYING_SECONDS = 0.5
 
 
 @dataclass(eq=False, slots=True)
@@ -27,9 +29,13 @@ class Host:
     offer: Offer
     last_heard: float
     is_leaving: bool = False
-    workers: int = 0
+    seats: set[int] = field(default_factory=set)  # of its workers, for sharing out GPUs
     processes: set[int] = field(default_factory=set)  # until each is known to be gone
     stored: dict[int, int] = field(default_factory=dict)  # the version of each shared value
+
+    @property
+    def workers(self) -> int:
+        return len(self.seats)
 
     @property
     def room(self) -> float:
@@ -52,12 +58,14 @@ class Worker:
     id: int
     slot: Slot
     host: Host
+    seat: int
     pid: int | None = None
     is_connected: bool = False
     preparing: int = 1  # answers owed for `Start` and `Install`
     was_ready: bool = False
     is_retiring: bool = False  # finishes what it has, and is then told to stop
     is_doomed: bool = False  # has been told to stop, or is being killed
+    was_killed: bool = False  # by us
     start_failure: Failure | None = None
     kill_at: float = math.inf
 
@@ -166,7 +174,7 @@ class Fleet:
     def prepared(self, worker: Worker, failure: Failure | None, now: float) -> None:
         if failure is not None:
             worker.start_failure = failure
-            self.kill(worker)
+            self.kill(worker, "failed in `setup`")
         if worker.start_failure is not None:
             return
         worker.preparing -= 1
@@ -196,12 +204,30 @@ class Fleet:
         if worker.was_ready:
             self.release(worker, now)
         else:
-            self.kill(worker)
+            self.kill(worker, "was no longer needed")
 
-    def kill(self, worker: Worker) -> None:
+    def kill(self, worker: Worker, cause: str) -> None:
         worker.is_doomed, worker.kill_at = True, math.inf
         self.idle.pop(worker.id, None)
-        self._effects.send(worker.host.id, Kill(worker.id))
+        self._effects.send(worker.host.id, Kill(worker.id, cause))
+
+    def disconnected(self, worker: Worker, now: float) -> None:
+        """Most likely it is dying. Killing it at once would hide how."""
+        worker.is_doomed, worker.is_connected = True, False
+        self.idle.pop(worker.id, None)
+        worker.kill_at = self._effects.tick_by(now + DYING_SECONDS)
+
+    def tick(self, now: float) -> None:
+        self.needs_placing = True
+        for worker in self.workers.values():
+            if not self._effects.is_due(worker.kill_at, now):
+                continue
+            if worker.is_connected:
+                worker.was_killed = True
+                self._effects.note("worker_killed", WARNING, **worker.describe())
+                self.kill(worker, f"was killed for not stopping in {self._settings.grace:g} s")
+            else:
+                self.kill(worker, "was killed because its connection broke")
 
     def remove(self, worker: Worker, cause: str, evicted: bool, now: float) -> None:
         """The worker is gone, or out of reach for good."""
@@ -209,7 +235,7 @@ class Fleet:
         del self.workers[worker.id]
         self.idle.pop(worker.id, None)
         self._effects.hang_up(worker.id)
-        worker.host.workers -= 1
+        worker.host.seats.remove(worker.seat)
         slot.worker, self.needs_placing = None, True
         if worker.is_retiring and not worker.closures:
             self._effects.note("worker_stopped", **worker.describe())
@@ -233,11 +259,12 @@ class Fleet:
             self._give_up(f"`env` failed with {failures.summary(failure)}", failure)
             return
         slot.restarts += 1
-        slot.worker = worker = Worker(next(self._ids), slot, host)
+        seat = next(seat for seat in itertools.count() if seat not in host.seats)
+        slot.worker = worker = Worker(next(self._ids), slot, host, seat)
         self.workers[worker.id] = worker
-        host.workers += 1
+        host.seats.add(seat)
         host.processes.add(worker.id)
-        self._effects.send(host.id, Spawn(worker.id, False, env, size))
+        self._effects.send(host.id, Spawn(worker.id, False, env, size, seat))
 
     def _give_up(self, problem: str, cause: Failure | None) -> None:
         # The others that are still starting most likely share the cause: one error will do.

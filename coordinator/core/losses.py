@@ -14,6 +14,7 @@ from coordinator.core.effects import Effects
 from coordinator.core.fleet import Fleet, Worker
 from coordinator.core.queue import ClosureQueue
 from coordinator.core.servers import Servers
+from coordinator.core.talk import Exchange
 from workers.errors import WorkerCrashed
 from workers.wire import failures
 from workers.wire.messages import Exited
@@ -50,9 +51,9 @@ class Losses:
         claim = exited.claim
         had_started = False
         if worker.closures and claim.batch == worker.batch:
-            self._dispatcher.take_values(worker, claim.values)
+            self._dispatcher.take_values(worker, claim.values, now)
             had_started = claim.started > worker.position
-        self._dispatcher.take_back(worker, keep=1)
+        self._dispatcher.take_back(worker, 1, now)
         cause = exited.cause + (f". Its last words:\n{exited.last_words}" * bool(exited.last_words))
         is_charged = had_started and not exited.evicted
         self._lose(_Loss(0, worker, cause, had_started, is_charged), exited.evicted, now)
@@ -64,29 +65,34 @@ class Losses:
         is_charged = len(worker.closures) == 1 and not worker.host.is_leaving
         self._lose(_Loss(0, worker, cause, True, is_charged), worker.host.is_leaving, now)
 
-    def resolve(self) -> None:
+    def resolve(self, now: float) -> None:
         while self.unconfirmed and self._servers.have_confirmed(self.unconfirmed[0].fence):
             loss = self.unconfirmed.popleft()
             for closure in reversed(loss.worker.closures):
-                self._judge(closure, loss)
+                self._judge(closure, loss, now)
 
     def _lose(self, loss: _Loss, evicted: bool, now: float) -> None:
         self._fleet.remove(loss.worker, loss.cause, evicted, now)
         loss.fence = self._servers.fence(now, ban=loss.worker.id)
         self.unconfirmed.append(loss)
 
-    def _judge(self, closure: Closure, loss: _Loss) -> None:
-        if closure.is_stopping or self._queue.is_draining(closure):
-            self._queue.mark_cancelled(closure)
+    def _judge(self, closure: Closure, loss: _Loss, now: float) -> None:
+        outcomes = self._dispatcher.gangs
+        # A gang member that was called off may have died by itself, and then the gang is retried.
+        was_put_down = loss.worker.was_killed and self._dispatcher.must_stop(closure)
+        if closure.is_stopping or self._queue.is_draining(closure) or was_put_down:
+            outcomes.mark_cancelled(closure, now)
             return
         closure.crashes += loss.is_charged
         closure.excused += not loss.is_charged
-        if closure.crashes > closure.options.retries or closure.excused > MAX_EXCUSED:
+        is_unrepeatable = loss.had_started and isinstance(closure.placement, Exchange)
+        is_spent = closure.crashes > closure.options.retries or closure.excused > MAX_EXCUSED
+        if is_unrepeatable or is_spent:
             error = WorkerCrashed(
                 f"{closure} lost its worker on {closure.crashes + closure.excused} attempt(s), "
                 f"with retries={closure.options.retries}. The last, {loss.worker}, {loss.cause}"
             )
-            self._queue.mark_failed(closure, failures.capture(error))
+            outcomes.mark_failed(closure, failures.capture(error), now, is_final=True)
             return
         if loss.had_started:
             closure.attempt += 1
@@ -94,4 +100,4 @@ class Losses:
             self._effects.note(
                 "closure_retried", WARNING, **closure.describe(), **loss.worker.describe()
             )
-        self._queue.put_back([closure])
+        outcomes.put_back([closure], now, was_lost=True)

@@ -76,7 +76,7 @@ class Machine:
     def expects(self, peer: int) -> bool:
         """Whether a worker or server of this id has yet to connect."""
         process = self.fleet.workers.get(peer) or self.servers.by_id.get(peer)
-        return process is not None and not process.is_connected
+        return process is not None and process.state == "starting" and not process.is_connected
 
     def connected(self, peer: int) -> None:
         if (worker := self.fleet.workers.get(peer)) is not None:
@@ -87,7 +87,7 @@ class Machine:
 
     def disconnected(self, peer: int, now: float) -> None:
         if (worker := self.fleet.workers.get(peer)) is not None:
-            self.fleet.kill(worker)  # most likely dead already; its supervisor will say how
+            self.fleet.disconnected(worker, now)
         elif (host := self.fleet.hosts.get(peer)) is not None:
             self._lose_host(host, "lost its supervisor", now)
         elif (server := self.servers.by_id.get(peer)) is not None:
@@ -121,6 +121,7 @@ class Machine:
         for held in (self.fleet.workers, self.fleet.idle, self.fleet.hosts, self.residents):
             held.clear()
         self.losses.unconfirmed.clear()
+        self.dispatcher.gangs.ended.clear()
         self.queue.is_recovering, self.is_finished = False, True
 
     def withdraw(self, closure: Closure) -> None:
@@ -129,7 +130,7 @@ class Machine:
             if closure in worker.closures:
                 worker.closures = []
                 self.effects.hang_up(worker.id)  # it may have had half a frame
-                self.fleet.kill(worker)
+                self.fleet.kill(worker, "was killed because a send to it was interrupted")
         self.queue.withdraw(closure, self._attempts())
 
     # Consequences
@@ -142,10 +143,10 @@ class Machine:
         if now >= self.effects.deadline:
             self._tick(now)
         if self.losses.unconfirmed:
-            self.losses.resolve()
+            self.losses.resolve(now)
         if self.fleet.needs_placing:
             self.fleet.place(now)
-        self.dispatcher.dispatch()
+        self.dispatcher.dispatch(now)
         if queue.is_recovering:
             self._recover(now)
         if queue.just_settled:
@@ -186,7 +187,7 @@ class Machine:
                 self._lose_host(host, f"was on a host that was silent for {limit:g} s", now)
         self.servers.tick(now, lateness)
         self.dispatcher.tick(now)
-        self.fleet.needs_placing = True
+        self.fleet.tick(now)
         self._check_staffing(now)
 
     def _check_staffing(self, now: float) -> None:
@@ -216,6 +217,8 @@ class Machine:
                 self.dispatcher.ran(worker, message, now)
             case Prepared(failure):
                 self.fleet.prepared(worker, failure, now)
+            case _:
+                self.dispatcher.heard(worker, message)
 
     def _from_host(self, host: Host, message: Message, now: float) -> None:
         workers, servers = self.fleet.workers, self.servers.by_id
@@ -276,4 +279,5 @@ class Machine:
 
     def _attempts(self) -> list[Closure]:
         workers = [*self.fleet.workers.values(), *(loss.worker for loss in self.losses.unconfirmed)]
-        return [closure for worker in workers for closure in worker.closures]
+        running = [closure for worker in workers for closure in worker.closures]
+        return [*running, *self.dispatcher.gangs.ended]

@@ -83,9 +83,9 @@ class ClosureQueue:
         fits = self.queued < self._max_queued and self.queued_bytes + size <= self._max_queued_bytes
         return fits or not self.queued
 
-    def put(self, closure: Closure) -> bool:
+    def put(self, closure: Closure, needs_room: bool = True) -> bool:
         """False, with nothing queued, if there is no room or an error is unreported."""
-        if not (self.is_accepting and self.has_room(closure.size)):
+        if not self.is_accepting or (needs_room and not self.has_room(closure.size)):
             return False
         closure.number, closure.generation = self.scheduled, self.generation
         self.scheduled += 1
@@ -97,6 +97,10 @@ class ClosureQueue:
         if closure.is_stopping:  # cancelled while it waited for room
             self.mark_cancelled(closure)
         return True
+
+    def put_all(self, closures: Sequence[Closure]) -> bool:
+        """All or none. There need be room only for the first."""
+        return all(self.put(closure, closure is closures[0]) for closure in closures)
 
     def put_back(self, closures: Sequence[Closure]) -> None:
         """Return attempts to the front, where they need no room, unless they are unwanted."""
@@ -160,17 +164,20 @@ class ClosureQueue:
 
     def mark_failed(self, closure: Closure, failure: Failure, *, gently: bool = False) -> None:
         """`gently` is for the end of the data, which lets running closures finish."""
-        is_news = not (closure.options.isolate or closure.is_stopping or self.is_draining(closure))
+        is_news = self.would_cancel_all(closure)
         closure.failure = failure
         self._settle([closure], FAILED)
         if is_news:
             (self._wind_down if gently else self.cancel_all)(failure)
 
-    def mark_cancelled(self, closure: Closure) -> None:
+    def mark_cancelled(self, closure: Closure, cause: Failure | None = None) -> None:
         """Settle a closure that is not running. One that had timed out has failed."""
         timed_out = closure.failure is not None
-        closure.failure = closure.failure or self.error
+        closure.failure = closure.failure or cause or self.error
         self._settle([closure], FAILED if timed_out else CANCELLED)
+
+    def would_cancel_all(self, closure: Closure) -> bool:
+        return not (closure.options.isolate or closure.is_stopping or self.is_draining(closure))
 
     def is_draining(self, closure: Closure) -> bool:
         return closure.generation != self.generation
@@ -189,7 +196,7 @@ class ClosureQueue:
         self.generation += 1
         self._effects.note(
             "cancel_all",
-            WARNING if error else INFO,
+            WARNING if error else INFO if self.queued or self.inflight else DEBUG,
             generation=self.generation,
             cause=summary(self.error) if self.error else None,
             queued=self.queued,
@@ -216,8 +223,9 @@ class ClosureQueue:
         return self._last_reported if self.reports != since else None
 
     def close(self) -> None:
-        self.cancel_all()
-        self.is_closed, self.is_accepting = True, False
+        if not self.is_closed:
+            self.cancel_all()
+            self.is_closed, self.is_accepting = True, False
 
     def barrier(self) -> Barrier:
         """The caller removes it from `barriers` when it has stopped waiting."""

@@ -148,7 +148,7 @@ class Servers:
         del self.by_id[server.id], self.by_index[server.index]
         self._effects.hang_up(server.id)
         if server.host is not None:
-            self._effects.send(server.host.id, Kill(server.id))
+            self._effects.send(server.host.id, Kill(server.id, cause))
         if not on_purpose:
             self._effects.note(
                 "server_lost", WARNING, server=server.index, pid=server.pid, cause=cause

@@ -90,7 +90,7 @@ class Runtime:
                 if not (machine.fleet.idle or closure.is_stopping):
                     return True
                 if machine.queue.queued == 1 and closure.placement is None and not closure.watchers:
-                    machine.dispatcher.dispatch()
+                    machine.dispatcher.dispatch(self.now)
                     self.peers.send_all()
                     if not self.effects.events:
                         return True

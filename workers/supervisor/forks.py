@@ -12,18 +12,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
+from workers import gpus
 from workers.birth import Birth
 from workers.cores import thread_caps
 from workers.server.loop import Server
 from workers.supervisor import kin
 from workers.supervisor.loop import Supervisor
 from workers.supervisor.pipes import Pipe
-from workers.wire.messages import Output
+from workers.wire.messages import Output, Spawn
 from workers.worker.context import here
 from workers.worker.loop import Worker
 
 # Closures have their own uses for SIGUSR1 and SIGUSR2, so take a real-time signal if there is one.
 INTERRUPT = getattr(signal, "SIGRTMIN", signal.SIGUSR2 - 3) + 3
+CRASH_BYTES = 64 * 1024  # faulthandler stops at 100 frames
 MAX_OUTPUT_BACKLOG = 4 * 2**20  # beyond this, workers wait to print
 
 _LEAVE = (signal.SIGTERM, signal.SIGINT)
@@ -63,11 +65,10 @@ class Forks:
         self._users_env = {**os.environ, **env}
         os.environ.update(thread_caps(self._users_env, workers) | env)
 
-    def launch(self, birth: Birth, env: dict[str, str], workers: int) -> int:
-        env = thread_caps(self._users_env | env, workers) | env
+    def launch(self, birth: Birth, spawn: Spawn) -> int:
         board = self._supervisor.board
         out, err = (Pipe(board, partial(self._forward, birth.id, flag)) for flag in (False, True))
-        process = _Process(birth.id, out, err, Pipe(board, lambda _: None))
+        process = _Process(birth.id, out, err, Pipe(board, lambda _: None, CRASH_BYTES))
         supervisor = os.getpid()
         sys.stdout.flush()
         gc.freeze()  # or the child's first collection would copy every page
@@ -75,7 +76,7 @@ class Forks:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*_LEAVE, signal.SIGCHLD))
         try:
             if (pid := os.fork()) == 0:
-                self._live(birth, env, process, supervisor, mask)
+                self._live(birth, spawn, process, supervisor, mask)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         gc.unfreeze()
@@ -113,6 +114,13 @@ class Forks:
                 pipe.close()
         kin.kill_adopted(own=())
 
+    def _environment(self, spawn: Spawn) -> dict[str, str]:
+        env = thread_caps(self._users_env | spawn.env, spawn.workers) | spawn.env
+        per_worker = self._supervisor.config.gpus_per_worker
+        if per_worker is not None and not spawn.is_server:
+            env |= gpus.assign(self._users_env | env, per_worker, spawn.seat)
+        return env
+
     def _forward(self, id: int, is_error: bool, lines: bytes) -> None:
         self._supervisor.line.send(Output(id, is_error, lines))
         if self._supervisor.line.link.backlog_bytes > MAX_OUTPUT_BACKLOG:
@@ -143,11 +151,13 @@ class Forks:
             pipe.close()
         verdict = process.verdict if code == -signal.SIGKILL else None
         cause, evicted = verdict or (_cause(code), code == -signal.SIGTERM)
-        last_words = (process.crash.tail or process.stderr.tail).decode(errors="replace")
-        self._supervisor.exited(process.id, cause, evicted, last_words.strip())
+        last_words = _closures_stack(process.crash.tail) or process.stderr.tail
+        self._supervisor.exited(
+            process.id, cause, evicted, last_words.decode(errors="replace").strip()
+        )
 
     def _live(
-        self, birth: Birth, env: dict[str, str], process: _Process, supervisor: int, mask: Any
+        self, birth: Birth, spawn: Spawn, process: _Process, supervisor: int, mask: Any
     ) -> NoReturn:
         code = 1
         try:
@@ -164,7 +174,7 @@ class Forks:
                 for pipe in other.pipes:
                     os.close(pipe.fd)
             _redirect_output(process)
-            os.environ.update(env)
+            os.environ.update(self._environment(spawn))
             _reseed_preloaded()
             if birth.is_server:
                 Server(birth).serve()
@@ -206,6 +216,12 @@ def _reseed_preloaded() -> None:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.seed()
+
+
+def _closures_stack(dump: bytes) -> bytes:
+    """The start of faulthandler's dump, down to where our own frames begin."""
+    ours = b'  File "' + os.fsencode(Worker.serve.__code__.co_filename)
+    return dump.partition(ours)[0]
 
 
 def _cause(code: int) -> str:

@@ -4,13 +4,13 @@ import importlib
 import math
 import shutil
 import socket
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from workers.birth import Birth
 from workers.slate import CLAIM, INTERRUPT, STORES, WATCHED, Slate, ticket
+from workers.system import REAL, System
 from workers.wire import failures, memory
 from workers.wire.link import Link
 from workers.wire.messages import (
@@ -33,7 +33,7 @@ from workers.wire.messages import (
     Stored,
 )
 from workers.wire.network import Network, OneMachine
-from workers.wire.switchboard import Line, Switchboard
+from workers.wire.switchboard import Line
 
 # A batch that is seen at two looks in a row is slow, and is sealed.
 LOOK_SECONDS = 0.01
@@ -44,7 +44,7 @@ class Launcher(Protocol):
     """Starts children, and calls `Supervisor.exited` when each is gone."""
 
     def configure(self, env: dict[str, str], workers: int) -> None: ...
-    def launch(self, birth: Birth, env: dict[str, str], workers: int) -> int: ...
+    def launch(self, birth: Birth, spawn: Spawn) -> int: ...
     def interrupt(self, id: int) -> None: ...
     def kill(self, id: int, cause: str, *, evicted: bool = False) -> None: ...
     def look(self, now: float) -> None: ...
@@ -74,12 +74,14 @@ class Supervisor:
         network: Network | None = None,
         workers: int | None = None,
         takes_servers: bool = True,
+        system: System = REAL,
     ) -> None:
-        self.board = Switchboard()
+        self._system = system
+        self.board = system.switchboard()
         self.line = self.board.attach(link, self._obey, lambda: None)
         self._scratch = scratch
         self._network = network or OneMachine(self._scratch)
-        self._offer = Offer(socket.gethostname(), workers, takes_servers)
+        self._offer = Offer(system.hostname(), workers, takes_servers)
         self._children: dict[int, _Child] = {}
         self._shared: dict[int, Store] = {}
         self._next_heartbeat = self._leave_at = math.inf
@@ -92,8 +94,8 @@ class Supervisor:
         next_look = 0.0
         try:
             while self.line.is_open and (self._children or self._leave_at == math.inf):
-                self.board.serve(max(next_look - time.monotonic(), 0))
-                if (now := time.monotonic()) >= next_look:
+                self.board.serve(max(next_look - self._system.now(), 0))
+                if (now := self._system.now()) >= next_look:
                     self._look(now)
                     next_look = now + (LOOK_SECONDS if now < self._quiet_at else QUIET_LOOK_SECONDS)
         finally:
@@ -104,7 +106,7 @@ class Supervisor:
     def leave(self) -> None:
         """Take no more work, and give what is running `grace` to finish."""
         if self._leave_at == math.inf:
-            self._leave_at = time.monotonic() + (self.config.grace if self._children else 0)
+            self._leave_at = self._system.now() + (self.config.grace if self._children else 0)
             self.line.send(Leaving())
 
     def exited(self, id: int, cause: str, evicted: bool, last_words: str) -> None:
@@ -127,8 +129,8 @@ class Supervisor:
         match message:
             case Recall(worker, batch, position) if worker in self._children:
                 self._recall(worker, batch, position)
-            case Kill(id) if id in self._children:
-                self._launcher.kill(id, "was killed because it did not stop in time")
+            case Kill(id, cause) if id in self._children:
+                self._launcher.kill(id, cause)
             case Spawn():
                 self._spawn(message)
             case Store():
@@ -150,20 +152,29 @@ class Supervisor:
         self._next_heartbeat = 0.0
 
     def _spawn(self, spawn: Spawn) -> None:
-        theirs, ours = socket.socketpair()
+        theirs, ours = self._system.socketpair()
         inherits = isinstance(self._network, OneMachine)
         near, far = socket.socketpair() if inherits else (None, None)
         slate, scratch = Slate(), f"{self._scratch}/{spawn.id}"
         birth = Birth(
-            spawn.id, spawn.is_server, self._offer.host, slate, scratch, self._network, theirs, near
+            spawn.id,
+            spawn.is_server,
+            self._offer.host,
+            slate,
+            scratch,
+            self._network,
+            theirs,
+            near,
+            self._system,
         )
         line: Line = self.board.attach(Link(ours), lambda ask: self._lend(line, ask), lambda: None)
         # Not on the switchboard, so a forked child has to be told to close it.
         self._handing_over = far
-        pid = self._launcher.launch(birth, spawn.env, self._offer.workers or spawn.workers)
+        spawn.workers = self._offer.workers or spawn.workers
+        pid = self._launcher.launch(birth, spawn)
         self._children[spawn.id] = _Child(slate, line)
         self.line.send(Spawned(spawn.id, pid, memory.Descriptor(far.detach()) if far else None))
-        self._quiet_at = time.monotonic() + QUIET_AFTER_SECONDS
+        self._quiet_at = self._system.now() + QUIET_AFTER_SECONDS
 
     def _recall(self, id: int, batch: int, position: int) -> None:
         slate = self._children[id].slate

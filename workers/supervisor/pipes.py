@@ -6,16 +6,19 @@ from collections.abc import Callable
 from workers.wire.switchboard import Switchboard
 
 READ_BYTES = 64 * 1024  # also the longest line; a longer one is split
-TAIL_BYTES = 4096
+TAIL_BYTES = 2048
 PARTIAL_LINE_SECONDS = 0.25
 MAX_FINAL_READS = 32  # more than a pipe holds, and a bound if a stray writer survives
 
 
 class Pipe:
-    def __init__(self, board: Switchboard, forward: Callable[[bytes], object]) -> None:
+    def __init__(
+        self, board: Switchboard, forward: Callable[[bytes], object], tail_bytes: int = TAIL_BYTES
+    ) -> None:
         self.fd, self.childs_fd = os.pipe()
         os.set_blocking(self.fd, False)
         self.tail = b""
+        self._tail_bytes = tail_bytes
         self._board = board
         self._forward = forward
         self._partial = b""
@@ -57,7 +60,7 @@ class Pipe:
             self._has_ended = True
             self.watch(False)
             return False
-        self.tail = (self.tail + data)[-TAIL_BYTES:]
+        self.tail = (self.tail + data)[-self._tail_bytes :]
         lines, newline, self._partial = (self._partial + data).rpartition(b"\n")
         if newline:
             self._partial_since = None

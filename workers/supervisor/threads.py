@@ -8,6 +8,7 @@ from contextlib import suppress
 from workers.birth import Birth
 from workers.server.loop import Server
 from workers.supervisor.loop import Supervisor
+from workers.wire.messages import Spawn
 from workers.worker.loop import Worker
 
 
@@ -20,7 +21,7 @@ class Threads:
     def configure(self, env: dict[str, str], workers: int) -> None:
         pass  # the environment is the user's own
 
-    def launch(self, birth: Birth, env: dict[str, str], workers: int) -> int:
+    def launch(self, birth: Birth, spawn: Spawn) -> int:
         self._births[birth.id] = birth
         name = "coordinator-server" if birth.is_server else "coordinator-worker"
         threading.Thread(target=self._live, args=(birth,), name=name, daemon=True).start()

@@ -13,7 +13,7 @@ from workers.wire.memory import Block, Descriptor
 
 MAX_MESSAGE_BYTES = 256 * 2**30  # a model of 100 billion parameters in bfloat16 fits
 MAX_BATCH = 1024
-EVERY_POSITION = -1
+EVERY_POSITION = EVERY_RANK = -1
 
 
 class Parcel(Struct, array_like=True):
@@ -55,6 +55,7 @@ class Configure(Message):
     grace: float
     heartbeat_timeout: float
     workers: int  # in all, for a host that takes any number to share its cores among
+    gpus_per_worker: float | None = None
 
 
 class Spawn(Message):
@@ -62,6 +63,7 @@ class Spawn(Message):
     is_server: bool
     env: dict[str, str]
     workers: int
+    seat: int = 0  # the lowest number that no other worker on the host has
 
 
 class Recall(Message):
@@ -74,6 +76,7 @@ class Recall(Message):
 
 class Kill(Message):
     id: int
+    cause: str
 
 
 class Store(Message):
@@ -197,6 +200,21 @@ class Lease(Struct, array_like=True):
     position: int
 
 
+class Seat(Struct, array_like=True, tag=True):
+    """A gang member's place."""
+
+    rank: int
+    size: int
+    has_rendezvous: bool
+
+
+class Terms(Struct, array_like=True, tag=True):
+    """What a partial run may take and give."""
+
+    feeds: list[str]
+    fetches: list[str]
+
+
 class Run(Message):
     """A batch. Each call is a sequence number, an attempt, a key of `functions` and arguments."""
 
@@ -206,6 +224,19 @@ class Run(Message):
     calls: list[tuple[int, int, int, Payload]]
     watched: bool  # whether the coordinator needs to hear if the batch turns out slow
     leases: list[Lease] = []
+    role: Seat | Terms | None = None
+
+
+class Deliver(Message):
+    """For a running closure: a feed, or with no `name` one member's part of a collective.
+
+    No `value` means that the feed will never come, or that the collective is complete.
+    """
+
+    batch: int
+    name: str | None
+    value: Payload | None
+    problem: str | None = None
 
 
 class Stop(Message):
@@ -245,6 +276,29 @@ class Ran(Message):
     ending: Ending = Ending.NOT_STARTED
     failure: Failure | None = None
     readings: list[Reading] = []
+    is_poisoned: bool = False  # the process is of no further use
+
+
+class Meet(Message):
+    """A gang member has arrived at a collective, perhaps with a value for one rank or all."""
+
+    call: str
+    value: Payload | None
+    audience: int
+
+
+class Awaiting(Message):
+    name: str
+
+
+class Give(Message):
+    name: str
+    value: Payload
+
+
+class Report(Message):
+    closure: int
+    value: bytes
 
 
 # Coordinator or worker to server

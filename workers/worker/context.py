@@ -5,9 +5,10 @@ from collections import Counter
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 from workers.cancellation import CancellationManager
+from workers.worker.talk import Talk
 
 if TYPE_CHECKING:
     import numpy
@@ -54,6 +55,53 @@ class Context:
         import numpy
 
         return numpy.random.default_rng([self._worker.start.seed, self._closure])
+
+    def report(self, value: object) -> None:
+        """Send a small value, such as a loss, to whoever reads `reports` of this closure."""
+        self._talk.report(self._closure, value)
+
+    # In a gang. In an `async def`, the three collectives are awaited.
+
+    @property
+    def rank(self) -> int:
+        return self._talk.seat.rank
+
+    @property
+    def size(self) -> int:
+        return self._talk.seat.size
+
+    def all_reduce(
+        self, value: Any, op: Literal["sum", "mean", "prod", "min", "max"] = "sum"
+    ) -> Any:
+        """Combine every member's number or array, or each one in a list, tuple or dict."""
+        return self._worker.servers.run(self._talk.all_reduce(value, op))
+
+    def broadcast(self, value: Any = None, root: int = 0) -> Any:
+        """The value that the member of rank `root` passed."""
+        return self._worker.servers.run(self._talk.broadcast(value, root))
+
+    def barrier(self) -> Any:
+        return self._worker.servers.run(self._talk.barrier())
+
+    @cached_property
+    def rendezvous(self) -> str:
+        """An `init_method` for `torch.distributed`, new on each attempt. Every member must
+        read it, as the first reading is a collective.
+        """
+        return self._talk.rendezvous()
+
+    # In a partial run
+
+    def take(self, name: str) -> Any:
+        """Wait for a feed. In an `async def`, this is awaited."""
+        return self._worker.servers.run(self._talk.take(name))
+
+    def give(self, name: str, value: Any) -> None:
+        self._talk.give(name, value)
+
+    @cached_property
+    def _talk(self) -> Talk:
+        return Talk(self._worker, self)
 
     def _end(self) -> None:
         if "temporaries" in vars(self):

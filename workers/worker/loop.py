@@ -6,17 +6,18 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pickle import dumps, loads
-from time import perf_counter
 from types import CoroutineType
 
+from workers import gpus
 from workers.birth import Birth
 from workers.cancellation import raise_if_cancelled
-from workers.errors import SerializationError
+from workers.errors import Interrupted, SerializationError
 from workers.slate import INTERRUPT, LOADING, ticket
 from workers.wire import failures
 from workers.wire.functions import WHOLE, load_code, with_changes
 from workers.wire.link import Link, LinkClosed
 from workers.wire.messages import (
+    Deliver,
     Directory,
     Ending,
     Forget,
@@ -32,10 +33,10 @@ from workers.wire.messages import (
 from workers.wire.serialization import Buffers, pack, unpack
 from workers.worker.calls import ServerCalls
 from workers.worker.context import Context, WorkerInfo, here
-from workers.worker.coroutines import run_coroutine
 from workers.worker.gate import Gate
 from workers.worker.mailbox import Mailbox
 from workers.worker.residents import Broken, BuildFailed, Resident
+from workers.worker.talk import Inbox
 
 _SMALL = frozenset({type(None), bool, float})
 
@@ -51,11 +52,14 @@ class Worker:
         self.birth = birth
         self.thread = threading.get_ident()
         self.gate = Gate(birth.slate, self._announce_cancel)
-        self.mailbox = Mailbox(birth.coordinator_link())
+        self.mailbox = Mailbox(birth.coordinator_link(), birth.system)
         self.to_supervisor = Link(birth.to_supervisor)
         self.servers = ServerCalls(self)
         self.residents: dict[int, Resident] = {}
+        self.inbox = Inbox()
+        self.mailbox.urgent[Deliver] = self.inbox.put
         self.mailbox.urgent[Directory] = self.servers.update
+        self._now = birth.system.now
         self._pid = os.getpid()
         self._ticket = 0  # of the closure in hand, from its unpickling to its clean-up
         self._context: Context | None = None  # made only if the closure needs one
@@ -137,7 +141,7 @@ class Worker:
             traceback.print_exc()
 
     def _answer(self, run: Run) -> None:
-        self.run, began = run, perf_counter()
+        self.run, began = run, self._now()
         ran = Ran([], 0.0)
         self.birth.slate.begin(run.batch, run.watched)
         try:
@@ -147,7 +151,8 @@ class Worker:
             self._explain(error, ran)
         self._exit_if_forked()
         self.birth.slate.end()
-        self._ticket, ran.seconds = 0, perf_counter() - began
+        self.inbox.finish(run.batch)
+        self._ticket, ran.seconds = 0, self._now() - began
         run.calls = []  # large arguments are back in their pool by the time the answer is read
         self.mailbox.send(ran)
 
@@ -179,17 +184,17 @@ class Worker:
                 gate.check()
             result = fn(*args, **kwargs) if kwargs else fn(*args)
             if type(result) is CoroutineType:
-                result = run_coroutine(result, gate, self.start.async_backend)
+                result = self.birth.system.run_coroutine(result, gate, self.start.async_backend)
             gate.ticket = 0
 
             if type(result) in _SMALL or (type(result) is int and result.bit_length() < 64):
                 value = dumps(result, 5)
             else:
                 value = self._pack(result)
-            if self._context is not None:
-                self._end_attempt(ran)
+            # A value on the slate could overtake the closure's reports, which take the link.
+            has_talked = self._context is not None and self._end_attempt(ran)
             values.append(value)
-            if type(value) is not bytes:
+            if has_talked or type(value) is not bytes:
                 return
 
     def _pack(self, result: object) -> Payload:
@@ -197,7 +202,8 @@ class Worker:
         borrow = not self.mailbox.link.is_local and self._context is None
         return pack(result, Buffers.BORROW if borrow else Buffers.COPY)
 
-    def _end_attempt(self, ran: Ran) -> None:
+    def _end_attempt(self, ran: Ran) -> bool:
+        """Release what the attempt held. Returns whether it has talked to the coordinator."""
         self._exit_if_forked()
         context, self._context, self._ticket = self._context, None, 0
         if context is not None:
@@ -206,6 +212,7 @@ class Worker:
                 found = [context._records.get(lease.dataset) for lease in self.run.leases]
                 ran.readings = [records._reading if records else unread for records in found]
             context._end()
+        return context is not None and "_talk" in vars(context)
 
     def _explain(self, error: BaseException, ran: Ran) -> None:
         was_cancelled = self._ticket == self.birth.slate.words[INTERRUPT]
@@ -217,7 +224,7 @@ class Worker:
         wrapped = isinstance(error, RuntimeError) and isinstance(error.__cause__, ends)
         if isinstance(error, ends) or (wrapped and self.run.leases):
             ran.ending = Ending.END_OF_DATA
-        elif was_cancelled and not isinstance(error, Exception):
+        elif isinstance(error, Interrupted) or (was_cancelled and not isinstance(error, Exception)):
             ran.ending = Ending.INTERRUPTED
         elif isinstance(error, BuildFailed):
             ran.ending, ran.failure = Ending.RAISED, error.failure
@@ -227,6 +234,7 @@ class Worker:
                 frames = frames.tb_next
             BaseException.with_traceback(error, frames)
             ran.ending, ran.failure = Ending.RAISED, failures.capture(error)
+            ran.is_poisoned = gpus.is_poisoned()
 
     def _announce_cancel(self) -> None:
         context = self._context
