@@ -1,0 +1,1 @@
+"""Ways to see a run and its hosts. Each is imported only when it is asked for."""

@@ -1,0 +1,10 @@
+"""Keeping what users wrote from acting on the terminal or picture that shows it."""
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, and whatever else has no glyph."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))

@@ -1,0 +1,199 @@
+"""`trace=PATH`: a Chrome trace with a lane for each worker, written as the run goes.
+
+Closures travel in batches, so only the worker knows when each began; it sends those times with
+its answer. The loop's thread hands over whole batches, and a thread of ours spells them out.
+
+The file is a JSON array with one event a line. A killed run leaves off the closing bracket,
+which the format allows.
+"""
+
+import functools
+import itertools
+import json
+import os
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from logging import DEBUG
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from coordinator.core.effects import Event
+from coordinator.core.fleet import Worker
+from workers.wire.messages import Ending, Message, Ran, Run
+
+if TYPE_CHECKING:
+    from coordinator.api.session import Session
+
+WRITE_SECONDS = 0.1
+MAX_BACKLOG = 2**20  # events that wait for a slow disk; more are counted and dropped
+GAP_MICROSECONDS = 0.002  # between neighbours, which a viewer's rounding must not make overlap
+
+_OUTCOMES = {
+    Ending.RAISED: "raised",
+    Ending.INTERRUPTED: "interrupted",
+    Ending.END_OF_DATA: "end of data",
+}
+
+
+@dataclass
+class _Batch:
+    worker: Worker
+    sent_at: float
+    generation: int
+    calls: list[tuple[str, int, int]]  # name, number and attempt
+
+
+class Trace:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"`trace` must be the path of a file to write, not {path!r}")
+        self._path = Path(path).expanduser()
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self._path.open("w", encoding="ascii")
+        except OSError as error:
+            raise OSError(
+                error.errno, f"`trace` cannot be written: {error.strerror}", path
+            ) from None
+        self._began = time.monotonic()
+        self._running: dict[int, _Batch] = {}  # by the worker's index
+        self._lanes: set[int] = set()
+        self._backlog: deque[tuple[int, Iterable[str]]] = deque()
+        self._added = self._written = self._dropped = 0  # each has one writer
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._write, name="coordinator-trace", daemon=True)
+
+    def attach(self, session: "Session") -> None:
+        self._machine = session.machine
+        session.runtime.peers.tap = self._tap
+        session.runtime.observers.append(self._observe)
+        self._thread.start()
+
+    def close(self) -> None:
+        for index in list(self._running):
+            self._cut_short(index, "abandoned")
+        self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        with suppress(OSError):  # the thread has warned of it
+            self._file.close()
+
+    # On the loop's thread, or under its lock
+
+    def _tap(self, id: int, message: Message) -> None:
+        if (worker := self._machine.fleet.workers.get(id)) is None:
+            return
+        index, now = worker.slot.index, time.monotonic()
+        if isinstance(message, Run):
+            calls = [(each.name, each.number, each.attempt) for each in worker.closures]
+            self._running[index] = _Batch(worker, now, message.generation, calls)
+        elif isinstance(message, Ran) and (batch := self._running.pop(index, None)):
+            outcomes = ["returned"] * len(message.values)
+            outcomes += [_OUTCOMES[message.ending]] if message.ending in _OUTCOMES else []
+            marks = _aligned(message.marks, batch.sent_at, now)
+            self._add(self._spans(batch, batch.calls, outcomes, marks), len(outcomes))
+
+    def _observe(self, event: Event) -> None:
+        if event.level > DEBUG:
+            if event.name == "worker_lost":
+                self._cut_short(event.fields["worker"], "lost")
+            self._add(self._mark(event.name, event.fields, time.monotonic()), 1)
+
+    def _cut_short(self, index: int, outcome: str) -> None:
+        """The times within the batch died with the worker, so the span starts with the batch."""
+        if (batch := self._running.pop(index, None)) is not None:
+            calls, marks = batch.calls[batch.worker.position :], [batch.sent_at, time.monotonic()]
+            self._add(self._spans(batch, calls, [outcome], marks), 1)
+
+    def _add(self, lines: Iterable[str], count: int) -> None:
+        if self._added - self._written > MAX_BACKLOG:
+            self._dropped += count
+        else:
+            self._added += count
+            self._backlog.append((count, lines))
+
+    # On our own thread, which is where the generators run
+
+    def _write(self) -> None:
+        try:
+            self._file.write("[\n" + _line(ph="M", name="process_name", args={"name": "run"}))
+            self._put(self._lane(None))
+            queued, is_last = -1, False
+            while not is_last:
+                self._file.flush()
+                is_last = self._closing.wait(WRITE_SECONDS)
+                if queued != self._machine.queue.queued:
+                    queued, ts = self._machine.queue.queued, self._ts(time.monotonic())
+                    self._put([_line(ph="C", name="queued", ts=ts, args={"closures": queued})])
+                for _ in range(len(self._backlog)):
+                    count, lines = self._backlog.popleft()
+                    self._put(lines)
+                    self._written += count
+            if self._dropped:
+                self._put(self._mark("events_dropped", {"count": self._dropped}, time.monotonic()))
+            self._file.write("\n]\n")
+            self._file.flush()
+        except OSError as error:
+            problem = f"the trace at {self._path} ends here, and the run goes on: {error}"
+            warnings.warn(problem, RuntimeWarning, stacklevel=1)
+
+    def _put(self, lines: Iterable[str]) -> None:
+        self._file.write("".join([f",\n{line}" for line in lines]))
+
+    def _lane(self, index: int | None) -> Iterator[str]:
+        if (tid := _tid(index)) not in self._lanes:
+            self._lanes.add(tid)
+            name = "coordinator" if index is None else f"worker {index}"
+            yield _line(ph="M", name="thread_name", tid=tid, args={"name": name})
+
+    def _spans(
+        self,
+        batch: _Batch,
+        calls: list[tuple[str, int, int]],
+        outcomes: list[str],
+        marks: list[float],
+    ) -> Iterator[str]:
+        yield from self._lane(batch.worker.slot.index)
+        tid, times = _tid(batch.worker.slot.index), itertools.pairwise(map(self._ts, marks))
+        for (name, number, attempt), outcome, (start, end) in zip(
+            calls, outcomes, times, strict=False
+        ):
+            # By hand, as there may be a few hundred thousand of these a second.
+            yield (
+                f'{{"ph":"X","pid":1,"tid":{tid},"name":{_quoted(name)},"ts":{start:.3f},'
+                f'"dur":{max(end - start - GAP_MICROSECONDS, 0):.3f},"args":{{"closure":{number},'
+                f'"attempt":{attempt},"generation":{batch.generation},"outcome":"{outcome}"}}}}'
+            )
+
+    def _mark(self, name: str, fields: dict[str, Any], now: float) -> Iterator[str]:
+        yield from self._lane(index := fields.get("worker"))
+        args = {key: each if type(each) is int else str(each) for key, each in fields.items()}
+        scope = "g" if name == "cancel_all" else "t"
+        yield _line(ph="i", s=scope, name=name, tid=_tid(index), ts=self._ts(now), args=args)
+
+    def _ts(self, moment: float) -> float:
+        return round((moment - self._began) * 1e6, 3)
+
+
+def _aligned(marks: list[float], sent_at: float, answered_at: float) -> list[float]:
+    """Another host's clock is not ours, so its batch goes in the middle of the round trip."""
+    if not marks or (sent_at <= marks[0] and marks[-1] <= answered_at):
+        return marks
+    shift = (sent_at + answered_at - marks[0] - marks[-1]) / 2
+    return [min(max(mark + shift, sent_at), answered_at) for mark in marks]
+
+
+def _tid(index: int | None) -> int:
+    return 1 if index is None else index + 2
+
+
+def _line(**event: Any) -> str:
+    return json.dumps({"pid": 1, **event}, separators=(",", ":"))
+
+
+_quoted = functools.lru_cache(maxsize=1024)(json.dumps)

@@ -1,0 +1,1 @@
+"""Describing a host, in processes that the run can afford to lose."""
