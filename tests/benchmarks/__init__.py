@@ -1,0 +1,1 @@
+"""This library and its peers, side by side. docs/performance.md gives the method."""

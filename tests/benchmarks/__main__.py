@@ -1,0 +1,90 @@
+"""`python -m tests.benchmarks`, which `make bench` runs."""
+
+import os
+import sys
+import time
+from importlib.util import find_spec
+
+import click
+
+from tests.benchmarks import report, runner
+from tests.benchmarks.contestants import LABELS, NEEDS, PEERS
+from tests.benchmarks.rows import ROWS, Results
+
+PAGES = [runner.ROOT / "docs/performance.md", runner.ROOT / "README.md"]
+CHART = runner.ROOT / "docs/images/performance.png"
+
+
+def _choose(option, text, names):
+    """The names that a comma-separated list picks. `server` picks every `server-...`."""
+    chosen = set()
+    for word in text.replace(",", " ").split():
+        if not (found := {name for name in names if f"{name}-".startswith(f"{word}-")}):
+            problem = f"there is no {word!r}; choose from {', '.join(names)}"
+            raise click.BadParameter(problem, param_hint=option)
+        chosen |= found
+    return [name for name in names if name in chosen]
+
+
+@click.command(epilog=f"Rows: {', '.join(row.name for row in ROWS)}.")
+@click.option("--only", metavar="ROWS", help="Rows, or their first words, separated by commas.")
+@click.option("--peers", metavar="PEERS", help=f"Any of {', '.join(PEERS)}; or none.")
+@click.option("--rounds", type=click.IntRange(1), default=1, help="Turns for each contestant.")
+@click.option("--quick", is_flag=True, help="One sample each: shows that a row works, no more.")
+@click.option("--write", is_flag=True, help="Put a whole run's figures and chart in the docs.")
+def main(only, peers, rounds, quick, write):
+    """Time this library and its peers in turn, and say whether each target is met.
+
+    The exit status is 1 if a contestant failed or gave a wrong result.
+    """
+    if write and (only or peers or quick):
+        raise click.UsageError("--write needs a whole run: leave out --only, --peers and --quick")
+    names = [row.name for row in ROWS]
+    rows = [row for row in ROWS if row.name in (_choose("--only", only, names) if only else names)]
+    peers = [] if peers == "none" else _choose("--peers", peers, PEERS) if peers else PEERS
+    cells = dict.fromkeys(cell for row in rows for cell in [row.ours, *row.others(peers)])
+    needs = {NEEDS.get(name, "numpy") for name, _ in cells} | ({"matplotlib"} if write else set())
+    if missing := sorted(name for name in needs if not find_spec(name)):
+        raise click.UsageError(f"run `pip install {' '.join(missing)}`, or pass `--peers pool`")
+
+    load = os.getloadavg()[0]
+    results = _measure(cells, rounds, "quick" if quick else "full")
+    tables = {
+        "figures": report.figures(rows, results, peers),
+        "targets": report.targets(rows, results),
+        "own": report.own(rows, results),
+    }
+    for table in tables.values():
+        if len(table) > 1:
+            click.echo(f"\n{report.markdown(table)}")
+    if write:
+        publish(results, load)
+    sys.exit(bool(results.failures))
+
+
+def _measure(cells, rounds, effort):
+    results, began = Results(), time.monotonic()
+    for name in [*LABELS] * rounds:
+        workloads = [workload for contestant, workload in cells if contestant == name]
+        for workload, outcome in runner.run(name, workloads, effort):
+            if isinstance(outcome, runner.Failed):
+                results.failures[name, workload] = said = f"FAILED: {outcome}"
+            else:
+                results.samples.setdefault((name, workload), []).extend(outcome)
+                said = f"{len(outcome)} from {min(outcome):.4g} to {max(outcome):.4g}"
+            click.echo(f"{time.monotonic() - began:4.0f} s  {name} {workload}: {said}", err=True)
+    return results
+
+
+def publish(results, load):
+    from tests.benchmarks import chart
+
+    tables = report.figures, report.targets, report.own, report.headlines
+    sections = {table.__name__: report.markdown(table(ROWS, results)) for table in tables}
+    for page in PAGES:
+        report.fill_in(page, sections | {"hardware": report.hardware(load)})
+    chart.draw(ROWS, results, CHART)
+
+
+if __name__ == "__main__":
+    main()

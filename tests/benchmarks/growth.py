@@ -1,0 +1,133 @@
+"""Workloads for this library alone: what a longer queue or a larger fleet costs."""
+
+import statistics
+import time
+import tracemalloc
+from collections import deque
+from functools import partial
+
+from coordinator.api.packing import Packer
+from coordinator.core.closure import Options
+from coordinator.core.effects import Effects
+from coordinator.core.machine import Machine
+from coordinator.core.settings import Settings
+from tests.benchmarks import closures
+from tests.benchmarks.stage import check, check_increments, occupied
+from tests.benchmarks.workloads import timed
+from workers.wire.messages import Heartbeat, Offer, Prepared, Ran, Run, Spawn, Spawned, Start
+
+WORKERS_PER_HOST = 8
+
+
+def _fill(contestant, count):
+    submit = contestant.submitter(closures.increment)
+    handles = [submit(n) for n in range(count)]
+    check(contestant.c.statistics().queued == count, "the closures did not stay queued")
+    return handles
+
+
+def queue_cost(contestant, count):
+    """Seconds a closure, from `schedule` to its result, when all are queued before any runs."""
+    while True:
+        with occupied(contestant):
+            filling, handles = timed(_fill, contestant, count)
+        draining, results = timed(contestant.gather, handles)
+        check_increments(results, count)
+        del handles, results
+        yield (filling + draining) / count
+
+
+def queued_bytes(contestant, count=100_000):
+    while True:
+        with occupied(contestant):
+            tracemalloc.start()
+            handles = _fill(contestant, count)
+            size, _ = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+        check_increments(contestant.gather(handles), count)
+        yield size / count
+
+
+def question_cost(contestant, ask, count):
+    with occupied(contestant):
+        try:
+            _fill(contestant, count)
+            while True:
+                asked = [timed(ask, contestant.c) for _ in range(200)]
+                check(not any(answer for _, answer in asked), "a full queue was called done")
+                yield statistics.median(seconds for seconds, _ in asked)
+        finally:
+            contestant.c.cancel_all()
+
+
+class SimulatedFleet:
+    """The real core, with plain events for hosts and workers, and a clock that we move."""
+
+    def __init__(self, workers):
+        self.effects, self.now = Effects(), 0.0
+        self.machine = Machine(Settings(workers=workers), self.effects)
+        self.running = deque()
+        self.hosts = [next(self.machine.ids) for _ in range(0, workers, WORKERS_PER_HOST)]
+        for host in self.hosts:
+            self.machine.receive(host, Offer(f"host-{host}", WORKERS_PER_HOST, True), self.now)
+        self._turn()
+        check(len(self.machine.fleet.idle) == workers, "the simulated workers did not start")
+
+    def run(self, queued, seconds_each):
+        """Each worker echoes its arguments. The core takes a turn after every answer."""
+        machine, running, next_beat = self.machine, self.running, self.now
+        workers = len(machine.fleet.workers)
+        check(all(map(machine.queue.put, queued)), "the queue refused a closure")
+        self._turn()
+        while running:
+            worker, calls = running.popleft()
+            seconds = seconds_each * len(calls)
+            self.now += seconds / workers
+            if self.now >= next_beat:
+                next_beat = self.now + 1
+                for host in self.hosts:
+                    machine.receive(host, Heartbeat(), self.now)
+            machine.receive(worker, Ran([call[-1] for call in calls], seconds), self.now)
+            self._turn()
+
+    def _turn(self):
+        machine, effects = self.machine, self.effects
+        machine.advance(self.now)
+        while effects.sends:
+            sends, effects.sends = effects.sends, []
+            for peer, message in sends:
+                match message:
+                    case Run():
+                        self.running.append((peer, message.calls))
+                    case Spawn():
+                        machine.receive(peer, Spawned(message.id, message.id, None), self.now)
+                        machine.connected(message.id)
+                    case Start():
+                        machine.receive(peer, Prepared(), self.now)
+
+
+def fleet_cost(_, workers, seconds_each, count):
+    """The core's seconds a closure. Pickling, which no fleet changes, is left out."""
+    fleet, packer, options = SimulatedFleet(workers), Packer(), Options()
+    while True:
+        queued = [packer.closure(closures.increment, (n,), None, options) for n in range(count)]
+        sent = [closure.arguments for closure in queued]
+        began = time.process_time()
+        fleet.run(queued, seconds_each)
+        seconds = time.process_time() - began
+        check([closure.value for closure in queued] == sent, "a closure got another's result")
+        yield seconds / count
+
+
+WORKLOADS = {"queued-bytes": queued_bytes}
+for label, count in {"10k": 10_000, "1m": 1_000_000}.items():
+    WORKLOADS |= {
+        f"queue-{label}": partial(queue_cost, count=count),
+        f"join-{label}": partial(question_cost, ask=lambda c: c.join(timeout=0), count=count),
+        f"done-{label}": partial(question_cost, ask=lambda c: c.done(), count=count),
+    }
+for size in (2, 1000):
+    WORKLOADS |= {
+        f"fleet-short-{size}": partial(fleet_cost, workers=size, seconds_each=1e-6, count=250_000),
+        f"fleet-long-{size}": partial(fleet_cost, workers=size, seconds_each=0.01, count=20_000),
+    }

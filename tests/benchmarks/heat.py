@@ -1,0 +1,46 @@
+"""One contestant's own process: `heat CONTESTANT FD EFFORT WORKLOAD...`.
+
+It writes a line of JSON to the descriptor for each workload, and ends at the first failure.
+"""
+
+import gc
+import json
+import sys
+import time
+from contextlib import closing
+
+from tests.benchmarks import contestants, workloads
+from tests.benchmarks.stage import muster
+
+# The least warm-up, then the least that counts: each as a number of samples and as seconds.
+EFFORTS = {"full": ((1, 0.5), (3, 1.0)), "quick": ((1, 0.0), (1, 0.0))}
+
+
+def take(samples, count, seconds):
+    taken, end = [], time.monotonic() + seconds
+    while len(taken) < count or time.monotonic() < end:
+        taken.append(next(samples))
+    return taken
+
+
+def measure(contestant, workload, effort):
+    if (samples := workloads.WORKLOADS.get(workload)) is None:
+        from tests.benchmarks import growth  # it imports this library, which a peer must not
+
+        samples = growth.WORKLOADS[workload]
+    warm_up, counted = EFFORTS[effort]
+    muster(contestant)
+    gc.collect()
+    with closing(samples(contestant)) as samples:
+        take(samples, *warm_up)
+        return take(samples, *counted)
+
+
+def main(name, fd, effort, *names):
+    with open(int(fd), "w") as out, closing(contestants.start(name)) as contestant:
+        for workload in names:
+            print(json.dumps(measure(contestant, workload, effort)), file=out, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
