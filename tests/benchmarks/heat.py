@@ -14,6 +14,8 @@ from tests.benchmarks.stage import muster
 
 # The least warm-up, then the least that counts: each as a number of samples and as seconds.
 EFFORTS = {"full": ((1, 0.5), (3, 1.0)), "quick": ((1, 0.0), (1, 0.0))}
+# These start processes or touch fresh memory, and some peers need this many times the warm-up.
+MORE_WARM_UP = {"array": 4, "server": 4}
 
 
 def take(samples, count, seconds):
@@ -28,11 +30,11 @@ def measure(contestant, workload, effort):
         from tests.benchmarks import growth  # it imports this library, which a peer must not
 
         samples = growth.WORKLOADS[workload]
-    warm_up, counted = EFFORTS[effort]
+    (count, seconds), counted = EFFORTS[effort]
     muster(contestant)
     gc.collect()
     with closing(samples(contestant)) as samples:
-        take(samples, *warm_up)
+        take(samples, count, seconds * MORE_WARM_UP.get(workload.split("-")[0], 1))
         return take(samples, *counted)
 
 

@@ -68,6 +68,7 @@ def occupied(contestant):
 
 def muster(contestant):
     """Return when every worker is up and idle."""
+    contestant.catch_up()
     with occupied(contestant) as (handles, pids):
         check(len(set(pids)) == WORKERS, "two closures ran at once in one process")
     check(contestant.gather(list(handles)) == list(pids), "a closure ran twice")

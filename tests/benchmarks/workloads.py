@@ -68,6 +68,7 @@ def large_array(contestant):
 
     array = numpy.arange(64 * MIB // 8, dtype=numpy.float64)
     submit = contestant.submitter(closures.increment)
+    contestant.warm_memory(array)
     while True:
         array += 1  # nobody may answer from a cache
         seconds, back = timed(lambda sent: contestant.result(submit(contestant.large(sent))), array)
@@ -81,6 +82,7 @@ def shared_array(contestant):
 
     rows = 100
     array = numpy.arange(32 * MIB // 8 // rows * rows, dtype=numpy.float64).reshape(rows, -1)
+    contestant.warm_memory(array)
     while True:
         array += 1
         began = time.perf_counter()

@@ -34,6 +34,9 @@ class Contestant:
         """The results of calls whose lengths differ widely."""
         return self.gather([self.submitter(fn)(*args) for fn, *args in calls])
 
+    def warm_memory(self, array):
+        """Touch the memory that values like this will pass through, if warm-up is slow to."""
+
     def large(self, array):
         """What to pass for a large argument that is used once."""
         return array
@@ -52,7 +55,7 @@ class Contestant:
         raise NotImplementedError
 
     def catch_up(self):
-        """Wait until what was submitted is really queued, so that this is not timed later."""
+        """Finish restarts and submissions that are under way, so that they are not timed."""
 
     def stop(self, running, pid, asleep, queued):
         """After an error, stop the closure that runs in `pid` and those that are queued."""

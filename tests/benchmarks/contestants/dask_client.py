@@ -1,3 +1,5 @@
+import os
+import signal
 import time
 from contextlib import nullcontext
 from functools import partial
@@ -19,6 +21,7 @@ class Dask(Contestant):
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # it serves HTTP all the same
         )
         self._client = Client(self._cluster, direct_to_workers=True)
+        self._doomed = None
 
     def submitter(self, fn):
         return partial(self._client.submit, fn, pure=False)  # no hashing, and no cached results
@@ -40,15 +43,16 @@ class Dask(Contestant):
         return nullcontext(_Server(actor))
 
     def catch_up(self):
-        self._client.processing()
-        while len(self._cluster.scheduler.tasks) < len(self._client.futures):
+        self.recover()
+        futures, tasks = dict(self._client.futures), self._cluster.scheduler.tasks
+        while any(each.status == "pending" and key not in tasks for key, each in futures.items()):
             time.sleep(0.01)
 
     def stop(self, running, pid, asleep, queued):
-        # A running task cannot be interrupted. Only its own worker is restarted.
-        address = self._address(pid)
+        # A running task cannot be interrupted, and `restart_workers` would wait 4 s for it.
+        self.expect_death_of(pid)
         self._client.cancel([running, *queued])
-        self._client.restart_workers([address])
+        os.kill(pid, signal.SIGKILL)
 
     def expect_death_of(self, pid):
         self._doomed = self._address(pid)

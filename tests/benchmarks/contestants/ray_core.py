@@ -45,14 +45,20 @@ class RayTasks(Contestant):
             remote = remote(resources={"seat": 1})
         return remote(fn).remote
 
+    def warm_memory(self, array):
+        # Ray frees late, so it would go on meeting fresh pages of its store for many seconds.
+        submit, sent = self.submitter(closures.increment), [self._ray.put(array) for _ in range(6)]
+        self.gather([submit(each) for each in sent])
+
     def shared(self, array):
         return nullcontext(self._ray.put(array))
 
     @contextmanager
     def server(self, floats):
-        actor = self._ray.remote(num_cpus=0)(closures.Weights).remote(floats)
+        name = f"weights-{floats}"
+        actor = self._ray.remote(closures.Weights).options(name=name, num_cpus=0).remote(floats)
         try:
-            yield _Server(actor)
+            yield _Server(name)
         finally:
             self._ray.kill(actor)
 
@@ -108,15 +114,23 @@ def _method(name):
 
 
 class _Server:
-    def __init__(self, actor):
-        self._actor = actor
+    """Each worker looks the actor up once. To pass its handle with every step is slower."""
+
+    def __init__(self, name):
+        import ray
+
+        self._name, self._actor, self._get = name, ray.get_actor(name), ray.get
 
     def read(self):
-        import ray
-
-        return ray.get(self._actor.read.remote())
+        return self._get(self._actor.read.remote())
 
     def assign_add(self, delta):
-        import ray
+        self._get(self._actor.assign_add.remote(delta))
 
-        ray.get(self._actor.assign_add.remote(delta))
+    def __reduce__(self):
+        return _find_server, (self._name,)
+
+
+@functools.cache
+def _find_server(name):
+    return _Server(name)

@@ -1,0 +1,84 @@
+"""The benchmark's own workings. Nothing here depends on how long anything takes."""
+
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from tests.benchmarks import closures, heat, report, runner
+from tests.benchmarks.contestants.ours import Ours
+from tests.benchmarks.rows import ROWS, Results
+from tests.benchmarks.stage import WrongResult
+
+ROW = {row.name: row for row in ROWS}
+
+
+def bench(*options):
+    command = [sys.executable, "-m", "tests.benchmarks", *options]
+    return subprocess.run(command, cwd=runner.ROOT, capture_output=True, text=True)
+
+
+def results(workload, **medians):
+    results = Results()
+    results.samples = {(name, workload): [median] for name, median in medians.items()}
+    return results
+
+
+@pytest.mark.slow
+def test_a_run_prints_the_rows_that_were_asked_for():
+    names = ["tiny", "error-asleep", "memory", "trio", "growth-fleet-long"]
+    run = bench("--quick", "--peers", "pool", "--only", ",".join(names))
+    assert run.returncode == 0, run.stderr
+    assert [
+        name for name, row in ROW.items() if f"| {row.title}  " in run.stdout.replace(" |", "  ")
+    ] == names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workload", ["tiny", "round-trip", "array", "server-10k"])
+def test_a_wrong_result_is_caught(workload):
+    wrong = {closures.increment: lambda value: value + 2, closures.step: lambda server: 0.0}
+
+    class Cheat(Ours):
+        def submitter(self, fn):
+            return super().submitter(wrong.get(fn, fn))
+
+    with closing(Cheat()) as cheat, pytest.raises(WrongResult):
+        heat.measure(cheat, workload, "quick")
+
+
+@pytest.mark.slow
+def test_a_failed_workload_is_reported_and_the_next_still_runs():
+    outcomes = dict(runner.run("pool", ["lambda", "round-trip"], "quick"))
+    assert isinstance(outcomes["lambda"], runner.Failed)
+    assert "local object" in str(outcomes["lambda"])
+    assert len(outcomes["round-trip"]) == 1
+
+
+def test_a_target_is_judged_against_the_best_rival():
+    row = ROW["array"]
+    assert row.holds(results("array", ours=13, ray=10, actors=5)) is True
+    assert row.holds(results("array", ours=13, ray=10, actors=12)) is False
+    assert row.holds(results("array", ours=13, ray=10)) is None
+
+
+def test_less_is_better_for_times():
+    assert ROW["start"].holds(results("start", ours=1.4, loky=1)) is True
+    assert ROW["start"].holds(results("start", ours=1.6, loky=1)) is False
+
+
+def test_figures_replace_only_what_is_between_the_markers(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("before\n<!-- bench: own -->\nold\n<!-- /bench -->\nafter\n")
+    report.fill_in(page, {"own": r"new \1"})
+    assert page.read_text() == "before\n<!-- bench: own -->\nnew \\1\n<!-- /bench -->\nafter\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [(["--only", "tinny"], "choose from tiny"), (["--write", "--quick"], "a whole run")],
+)
+def test_bad_options_are_refused(options, remedy):
+    run = bench(*options)
+    assert run.returncode == 2 and remedy in run.stderr
