@@ -13,7 +13,6 @@ import pytest
 import safetensors
 import safetensors.numpy
 
-from workers import snapshot
 from workers.errors import CheckpointError, ServerLost
 from workers.snapshot import ARRAYS, PICKLE, capture, revive
 
@@ -123,7 +122,7 @@ def test_paths_that_clash_or_are_not_valid_keys_stay_apart():
 
 
 def test_arrays_beyond_the_header_limit_go_to_the_pickle(monkeypatch):
-    monkeypatch.setattr(snapshot, "HEADER_BYTES", 1000)
+    monkeypatch.setattr("workers.snapshot.writer.HEADER_BYTES", 1000)
     files = capture({str(i): np.array(i) for i in range(100)})
     assert 0 < len(keys(files)) < 100
     assert revive(files, {}) == {str(i): i for i in range(100)}
