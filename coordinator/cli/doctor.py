@@ -1,6 +1,5 @@
 """`coordinator doctor [PID]`."""
 
-from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from pkgutil import resolve_name
@@ -66,7 +65,7 @@ def doctor(
 def _of_this_machine(probes: tuple[str, ...], timeout: int) -> "list[HostReport]":
     from coordinator import Coordinator
 
-    calls: dict[str, Callable[[], object]] = {name: partial(_probe, name) for name in probes}
+    calls = {printable(name): partial(_probe, name) for name in probes}
     try:
         with Coordinator(1, top=False) as c:
             c.schedule(int).fetch()
@@ -102,7 +101,7 @@ def _describe(report: "HostReport", packages: set[str]) -> str:
         listed.append(f"and {rest} more (--all)")
     rows = [(name, getattr(report, name)) for name in facts]
     rows += [("packages", "\n".join(listed))] * bool(listed)
-    rows += [(printable(name), finding) for name, finding in report.probes.items()]
+    rows += report.probes.items()
     width = max(len(name) for name, _ in rows)
     lines = [f"host {printable(report.host)}"]
     for name, finding in rows:

@@ -48,6 +48,8 @@ def _packed(probes: Probes) -> dict[str, bytes]:
     if not isinstance(probes, Mapping) or not all(isinstance(name, str) for name in probes):
         raise TypeError("`probes` must be a dict from names to functions, such as {'cuda': check}")
     for name, probe in probes.items():
+        if not name.isprintable():
+            raise ValueError(f"a probe's name must be printable text, not {name!r}")
         checks.function(f"probes[{name!r}]", probe)
     packed = {name: dumps(probe) for name, probe in probes.items()}
     if len(packed) > MAX_PROBES or any(len(each) > MAX_PROBE_BYTES for each in packed.values()):

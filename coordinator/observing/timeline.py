@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -138,17 +139,16 @@ def _draw_marks(
             legend[label] = axes.scatter(times, heights, 45, colour, marker=marker, zorder=4)
     for at, _ in run.marks.get("cancel_all", ()):
         if start <= at <= end:
-            legend["cancel-all"] = axes.axvline(at, color="black", linewidth=1, dashes=(4, 2))
+            legend["cancel-all"] = axes.axvline(at, color="black", lw=1, dashes=(4, 2), zorder=0)
     return legend
 
 
 def _events(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:  # the run is still going, or was killed, perhaps in mid-line
-        text = text.rstrip()
-        whole = text if text.endswith("}}") else text.rpartition("\n")[0]
-        return json.loads(whole.rstrip(",") + "]")
+    # The run may still be going, or have been killed, perhaps in mid-line.
+    whole, _, last = text.rstrip().rpartition("\n")
+    with suppress(ValueError):
+        return json.loads(text if last.endswith("]") else f"{whole}{last.rstrip(',')}]")
+    return json.loads(f"{whole.rstrip(',')}]")
 
 
 def _label(name: str) -> str:

@@ -172,7 +172,7 @@ class Trace:
 
     def _mark(self, name: str, fields: dict[str, Any], now: float) -> Iterator[str]:
         yield from self._lane(index := fields.get("worker"))
-        args = {key: each if type(each) is int else str(each) for key, each in fields.items()}
+        args = {key: v if type(v) is int else str(v) for key, v in fields.items() if v is not None}
         scope = "g" if name == "cancel_all" else "t"
         yield _line(ph="i", s=scope, name=name, tid=_tid(index), ts=self._ts(now), args=args)
 

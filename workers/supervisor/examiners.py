@@ -100,4 +100,4 @@ def _loaded_versions(preload: list[str]) -> dict[str, str]:
     names = {name.partition(".")[0] for name in preload}
     found = {name: getattr(sys.modules.get(name), "__dict__", {}) for name in names}
     versions = {name: attributes.get("__version__") for name, attributes in found.items()}
-    return {name: str(version) for name, version in versions.items() if isinstance(version, str)}
+    return {name: str(v) for name, v in versions.items() if isinstance(v, str) and v.isprintable()}
