@@ -18,6 +18,8 @@ from workers.wire.memory import Block, Descriptor
 from workers.wire.messages import MAX_MESSAGE_BYTES, Message
 
 MAX_ENVELOPE_BYTES = 64 * 2**20  # anything large travels in blocks
+# The last two: a size that is within the limits may still be more than this machine can hold.
+UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError, MemoryError, OSError)
 
 _LENGTH = struct.Struct("<I")
 
@@ -32,7 +34,8 @@ def _kinds(base: type[Message]) -> Iterator[type[Message]]:
         yield from _kinds(kind)
 
 
-_ANY_MESSAGE: Any = functools.reduce(operator.or_, _kinds(Message))
+KINDS = tuple(_kinds(Message))
+_ANY_MESSAGE: Any = functools.reduce(operator.or_, KINDS)
 
 
 class FrameWriter:
@@ -102,7 +105,7 @@ class FrameReader:
             else:
                 try:
                     message = self._decode(rest[_LENGTH.size : size])
-                except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                except UNDECODABLE as error:
                     raise BadFrame(f"a frame is not a message: {error}") from error
                 (self._incomplete if self._unfilled else messages).append(message)
             rest = rest[size:]

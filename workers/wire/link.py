@@ -63,11 +63,8 @@ class Link:
     def receive(self) -> list[Message] | None:
         """The messages that one read completes, or None if there was nothing to read."""
         try:
-            if (gap := self._reader.gap()) is not None:
-                if count := self.socket.recv_into(gap):
-                    return self._reader.filled(count)
-            elif data := self._read():
-                return self._reader.feed(data)
+            if (messages := self._receive()) is not None:
+                return messages
         except BlockingIOError:
             return None
         except (OSError, BadFrame) as error:
@@ -85,6 +82,14 @@ class Link:
         if fds:
             return socket.send_fds(self.socket, [chunk], fds)
         return self.socket.send(chunk, _NO_SIGPIPE)
+
+    def _receive(self) -> list[Message] | None:
+        """None at the end of the stream."""
+        if (gap := self._reader.gap()) is not None:
+            count = self.socket.recv_into(gap)
+            return self._reader.filled(count) if count else None
+        data = self._read()
+        return self._reader.feed(data) if data else None
 
     def _read(self) -> bytes:
         if not self.is_local:

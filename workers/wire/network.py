@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from workers.wire import handshake
@@ -38,23 +39,27 @@ class OneMachine:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(address)
         listener.listen(socket.SOMAXCONN)
-        doorman = handshake.Doorman(
-            listener,
-            lambda sock: self._proved(sock, dialled=False),
-            lambda sock: board.post(lambda: admit(Link(sock))),
-        )
-        board.watch(listener, doorman.accept)
+        answer(board, listener, partial(handshake.prove, token=self._token, dialled=False), admit)
         return address
 
     def dial(self, address: str) -> Link:
         sock = socket.socket(socket.AF_UNIX)
         try:
             sock.connect(address)
-            return Link(self._proved(sock, dialled=True))
+            return handshake.prove(sock, self._token, dialled=True).link()
         except BaseException:
             sock.close()
             raise
 
-    def _proved(self, sock: socket.socket, *, dialled: bool) -> socket.socket:
-        handshake.prove(sock, self._token, dialled=dialled)
-        return sock
+
+def answer(
+    board: Switchboard,
+    listener: socket.socket,
+    check: Callable[[socket.socket], handshake.Channel],
+    admit: Callable[[Link], object],
+) -> None:
+    """Have `board` call `admit` for each caller who passes `check`."""
+    doorman = handshake.Doorman(
+        listener, check, lambda channel: board.post(partial(admit, channel.link()))
+    )
+    board.watch(listener, doorman.accept)

@@ -1,0 +1,119 @@
+"""`coordinator worker` and `coordinator server`: this machine joins a run as a host."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from workers.cores import usable_cores
+
+_OPTIONS = [
+    click.option(
+        "--connect",
+        metavar="HOST:PORT",
+        help="The coordinator. By default COORDINATOR_ADDRESS, TF_CONFIG or Slurm says where.",
+    ),
+    click.option("--spec", metavar="FILE", help="A file in TF_CONFIG's form, to go by instead."),
+    click.option(
+        "--token-file",
+        metavar="FILE",
+        help="The shared token. By default COORDINATOR_TOKEN or COORDINATOR_TOKEN_FILE.",
+    ),
+    click.option(
+        "--tls",
+        metavar="FOLDER",
+        help="Holds tls.crt, tls.key and, unless self-signed, ca.crt. By default COORDINATOR_TLS.",
+    ),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(0),
+        default=600,
+        show_default=True,
+        metavar="SECONDS",
+        help="How long to keep calling a coordinator that cannot be reached.",
+    ),
+    click.option(
+        "--ready-file",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Exists while this host is part of a run, for a readiness probe.",
+    ),
+    # For a launcher: its name for this host, and its own pid, to die with.
+    click.option("--label", default="", hidden=True),
+    click.option("--parent", type=int, hidden=True),
+]
+
+
+def _host_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.command()
+@click.option(
+    "--workers",
+    type=click.IntRange(1),
+    default=usable_cores,
+    show_default="one for each usable core",
+    help="How many workers this host can hold.",
+)
+@click.option(
+    "--servers/--no-servers",
+    default=None,
+    help="Whether servers may run here too. They may, unless the spec has a `ps` job.",
+)
+@_host_options
+def worker(workers: int, servers: bool | None, **options: Any) -> None:
+    """Run closures for a coordinator until its run ends. SIGTERM drains this host."""
+    _serve("worker", workers, servers, **options)
+
+
+@click.command()
+@_host_options
+def server(**options: Any) -> None:
+    """Keep a coordinator's hosted objects and variables until its run ends."""
+    _serve("ps", 0, True, **options)
+
+
+def _serve(
+    job: str,
+    workers: int,
+    takes_servers: bool | None,
+    *,
+    connect: str | None,
+    spec: str | None,
+    token_file: str | None,
+    tls: str | None,
+    parent: int | None,
+    **options: Any,
+) -> None:
+    from coordinator.clusters.spec import Spec, find_spec
+    from workers.supervisor import kin
+    from workers.supervisor.remote import CannotServe, Host
+    from workers.wire.credentials import TOKEN, Credentials
+    from workers.wire.tcp import Address
+
+    if parent is not None:
+        kin.die_with(parent)
+    try:
+        found = Spec(Address.parse(connect), "--connect") if connect else find_spec(spec)
+        found.check_task(job)
+        credentials = Credentials(None, token_file, tls)
+    except (TypeError, ValueError) as error:
+        raise click.ClickException(str(error)) from None
+    if not found.coordinator.host:
+        remedy = "Start it with `srun`" if found.source == "Slurm" else "Write HOST:PORT"
+        raise click.ClickException(f"{found.source} does not name a host to call. {remedy}.")
+    os.environ.pop(TOKEN, None)  # closures log their environment, and pass it on
+    if takes_servers is None:
+        takes_servers = "ps" not in found.jobs
+    try:
+        Host(found.coordinator, credentials, workers, takes_servers, report=_say, **options).serve()
+    except CannotServe as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _say(text: str) -> None:
+    click.echo(f"coordinator: {text}", err=True)

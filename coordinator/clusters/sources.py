@@ -1,0 +1,70 @@
+"""The user's own modules, as hosts ask for them: whatever was not installed with an installer."""
+
+import importlib.util
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+from workers.supervisor.modules import root_of
+from workers.wire.admission import Sources
+
+MAX_BYTES = 32 * 2**20  # of one top-level module or package
+MAX_ENTRIES = 100_000  # that we look at below it
+
+_STANDARD = Path(sysconfig.get_path("stdlib"))
+
+
+def own_modules() -> list[str]:
+    """The top-level ones that have been imported."""
+    names = [name for name in list(sys.modules) if "." not in name]
+    return [name for name in names if _own_spec(name) is not None]
+
+
+def sources(name: str) -> Sources:
+    if (spec := _own_spec(name)) is None:
+        return Sources()
+    try:
+        return Sources(str(root_of(spec).absolute()), _read(spec))
+    except OSError as error:
+        return Sources(problem=f"{name!r} cannot be sent to the hosts: {error}. Install it there.")
+
+
+def _own_spec(name: str) -> ModuleSpec | None:
+    if not name.isidentifier() or name == "__main__" or name in sys.stdlib_module_names:
+        return None
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):  # put into `sys.modules` by hand
+        return None
+    if spec is None or not (spec.submodule_search_locations or str(spec.origin).endswith(".py")):
+        return None
+    root = root_of(spec)
+    is_installed = {"site-packages", "dist-packages"} & set(root.parts) or root == _STANDARD
+    return None if is_installed else spec
+
+
+def _read(spec: ModuleSpec) -> dict[str, bytes]:
+    files, size = {}, 0
+    for name, path in _files(spec):
+        if (size := size + path.stat().st_size) > MAX_BYTES:
+            raise OSError(f"its source is over the limit of {MAX_BYTES // 2**20} MiB")
+        files[name] = path.read_bytes()
+    return files
+
+
+def _files(spec: ModuleSpec) -> Iterator[tuple[str, Path]]:
+    if spec.submodule_search_locations is None:
+        yield f"{spec.name}.py", Path(spec.origin or "")
+        return
+    entries = 0
+    for location in reversed(list(spec.submodule_search_locations)):  # the first one wins
+        for folder, folders, files in os.walk(location, followlinks=True):
+            if (entries := entries + len(folders) + len(files)) > MAX_ENTRIES:
+                raise OSError(f"its folder has over {MAX_ENTRIES:,} entries")
+            folders[:] = filter(str.isidentifier, folders)
+            for path in (Path(folder, file) for file in files if file.endswith(".py")):
+                if path.is_file():  # an editor's lock is a link to nowhere
+                    yield f"{spec.name}/{path.relative_to(location)}", path

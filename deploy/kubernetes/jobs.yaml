@@ -1,0 +1,97 @@
+# A run on plain Kubernetes. The pods start in any order, and all end when the chief does.
+#   kubectl apply -f deploy/kubernetes/common.yaml -f deploy/kubernetes/jobs.yaml
+apiVersion: v1
+kind: Service
+metadata: {name: digits-chief}
+spec:
+  selector: {app: digits, role: chief}
+  ports: [{port: 7070}]
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: digits-chief}
+spec:
+  backoffLimit: 6  # restarted, it resumes from its last checkpoint
+  template:
+    metadata:
+      labels: {app: digits, role: chief}
+    spec:
+      restartPolicy: OnFailure
+      automountServiceAccountToken: false
+      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      containers:
+        - name: chief
+          image: closure-coordinator:0.1.0
+          command: [python, -m, deploy.train, /checkpoints/digits]
+          env:
+            - {name: COORDINATOR_ADDRESS, value: "digits-chief:7070"}
+            - {name: COORDINATOR_TOKEN_FILE, value: /secrets/token}
+          ports: [{name: coordinator, containerPort: 7070}]
+          readinessProbe: {tcpSocket: {port: 7070}, periodSeconds: 2}
+          resources:
+            requests: {cpu: "1", memory: 1Gi}
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          volumeMounts:
+            - {name: token, mountPath: /secrets, readOnly: true}
+            - {name: checkpoints, mountPath: /checkpoints}
+      volumes:
+        - {name: token, secret: {secretName: digits-token, defaultMode: 288}}  # 0440
+        - {name: checkpoints, persistentVolumeClaim: {claimName: digits-checkpoints}}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: digits-server}
+spec:
+  backoffLimit: 6
+  template:
+    metadata:
+      labels: {app: digits, role: server}
+    spec:
+      restartPolicy: OnFailure
+      automountServiceAccountToken: false
+      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      containers:
+        - name: server
+          image: closure-coordinator:0.1.0
+          command: [coordinator, server, --ready-file=/tmp/ready]
+          env:
+            - {name: COORDINATOR_ADDRESS, value: "digits-chief:7070"}
+            - {name: COORDINATOR_TOKEN_FILE, value: /secrets/token}
+          readinessProbe: {exec: {command: [test, -e, /tmp/ready]}, periodSeconds: 5}
+          resources:
+            requests: {cpu: "1", memory: 1Gi}
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          volumeMounts:
+            - {name: token, mountPath: /secrets, readOnly: true}
+      volumes:
+        - {name: token, secret: {secretName: digits-token, defaultMode: 288}}  # 0440
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: digits-workers}
+spec:
+  parallelism: 2
+  completions: 2
+  backoffLimit: 20
+  template:
+    metadata:
+      labels: {app: digits, role: worker}
+    spec:
+      restartPolicy: OnFailure
+      automountServiceAccountToken: false
+      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      containers:
+        - name: worker
+          image: closure-coordinator:0.1.0
+          command: [coordinator, worker, --workers=2, --no-servers, --ready-file=/tmp/ready]
+          env:
+            - {name: COORDINATOR_ADDRESS, value: "digits-chief:7070"}
+            - {name: COORDINATOR_TOKEN_FILE, value: /secrets/token}
+          readinessProbe: {exec: {command: [test, -e, /tmp/ready]}, periodSeconds: 5}
+          resources:
+            requests: {cpu: "2", memory: 1Gi}
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          volumeMounts:
+            - {name: token, mountPath: /secrets, readOnly: true}
+      volumes:
+        - {name: token, secret: {secretName: digits-token, defaultMode: 288}}  # 0440

@@ -1,0 +1,78 @@
+"""The real `coordinator worker` and `coordinator server`, as a test sees them."""
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+from tests.support import PATIENCE, wait_until
+
+TOKEN = "the-token-of-these-tests"
+COMMAND = [sys.executable, "-m", "coordinator"]
+
+
+class HostProcess:
+    """It runs in `folder`, which is also where it keeps temporary files."""
+
+    def __init__(self, folder, arguments, env=None, command=COMMAND):
+        self.folder, self._log = folder, folder / "log"
+        env = {"COORDINATOR_TOKEN": TOKEN} if env is None else env
+        with self._log.open("w") as log:
+            self.process = psutil.Popen(
+                [*command, *arguments],
+                cwd=folder,
+                env={**os.environ, "TMPDIR": str(folder), **env},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def family(self):
+        return [self.process, *self.process.children(recursive=True)]
+
+    @property
+    def scratch(self):
+        return list(self.folder.glob("coordinator-*"))
+
+    def says(self, text, times=1):
+        wait_until(lambda: self.log.count(text) >= times or self.process.poll() is not None)
+        assert self.log.count(text) >= times, self.log
+
+    def wait(self):
+        return self.process.wait(PATIENCE)
+
+    def output(self):
+        self.wait()
+        return self.log
+
+    def stop(self):
+        with suppress(psutil.NoSuchProcess):
+            for process in self.family:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.wait()
+        print(self.log[-20_000:])  # shown if the test has failed
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+class Journal:
+    """A hosted object that shows every write that was applied."""
+
+    def __init__(self):
+        self.entries = []
+
+    def add(self, *entries):
+        self.entries += entries
+        return self.entries

@@ -1,0 +1,35 @@
+"""The files in deploy/, and what a run of theirs must print."""
+
+import os
+import re
+import shutil
+import sys
+
+from tests.support import ROOT
+
+DEPLOY = ROOT / "deploy"
+PATH = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"  # with this environment active
+
+
+def manifests(name):
+    import yaml
+
+    return list(yaml.safe_load_all((DEPLOY / name).read_text()))
+
+
+def app_folder(path):
+    """Lay out the image's working directory, as the Dockerfile does."""
+    after_workdir = (DEPLOY / "Dockerfile").read_text().partition("WORKDIR")[2]
+    for source, folder in re.findall(r"^COPY (\S+) (\S+)$", after_workdir, re.MULTILINE):
+        (path / folder).mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / source, path / folder)
+    return path
+
+
+def assert_trained(output):
+    from examples.digits import PLANNED_UPDATES
+
+    found = re.search(r"Test accuracy ([\d.]+)% after (\d+) of", output)
+    assert found, output
+    print(found[0])
+    assert float(found[1]) >= 97 and int(found[2]) == PLANNED_UPDATES

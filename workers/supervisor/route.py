@@ -1,0 +1,63 @@
+"""How the processes of a host that has joined reach the coordinator and the servers over TCP."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from workers.wire import admission, network, tcp
+from workers.wire.admission import Attach, Fetch, Sources, Welcome
+from workers.wire.credentials import Credentials
+from workers.wire.handshake import Channel
+from workers.wire.link import Link
+from workers.wire.switchboard import Switchboard
+from workers.wire.tcp import Address
+
+BUSY_SECONDS = 600.0  # for a coordinator that is reachable, but paused or crowded
+FETCH_SECONDS = 120.0
+RETRY_SECONDS = 0.1
+
+
+class Route:
+    """A `Network`. A server's address with no host in it is on the coordinator's machine."""
+
+    def __init__(self, lifeline: Channel, credentials: Credentials, welcome: Welcome) -> None:
+        self._coordinator = Address(*lifeline.socket.getpeername()[:2])
+        self._here = Address(lifeline.socket.getsockname()[0], 0)
+        if self._here.is_loopback and welcome.listens_everywhere:
+            self._here = Address("", 0)  # or only this machine could reach its servers
+        self._credentials = credentials
+        self._ticket = welcome.ticket
+
+    def dial_coordinator(self, id: int | None) -> Link:
+        return self._call(Attach(self._ticket, id)).link()
+
+    def fetch(self, module: str) -> Sources:
+        channel = self._call(Fetch(self._ticket, module))
+        with channel.socket:
+            channel.allow(FETCH_SECONDS)
+            return admission.hear(channel, Sources)
+
+    def listen(self, board: Switchboard, admit: Callable[[Link], object]) -> str:
+        listener = tcp.listen(self._here)
+        network.answer(board, listener, partial(tcp.hear, credentials=self._credentials), admit)
+        return str(Address(self._here.host, listener.getsockname()[1]))
+
+    def dial(self, address: str) -> Link:
+        host, port = Address.parse(address)
+        try:
+            return tcp.dial(Address(host or self._coordinator.host, port), self._credentials).link()
+        except (ConnectionResetError, BrokenPipeError) as error:
+            # Made to give way in a crowd. If the server is dead, the next call is refused.
+            raise TimeoutError from error
+
+    def _call(self, note: Attach | Fetch) -> Channel:
+        deadline = time.monotonic() + BUSY_SECONDS
+        while True:
+            try:
+                channel = tcp.dial(self._coordinator, self._credentials)
+                admission.say(channel, note)
+                return channel
+            except (TimeoutError, ConnectionResetError, BrokenPipeError):
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(RETRY_SECONDS)
