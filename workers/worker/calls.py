@@ -1,5 +1,6 @@
 """A worker's calls to the servers."""
 
+import inspect
 import itertools
 import threading
 from collections.abc import Coroutine, Sequence
@@ -57,7 +58,7 @@ class ServerCalls:
         running = self._worker.gate.coroutine
         if running is None or threading.get_ident() != self._worker.thread:
             return drive(coroutine)
-        return self._system.offload(self._drive_on_thread, coroutine)
+        return self._offload(coroutine)
 
     async def call(self, calls: Sequence[Call]) -> list[Any]:
         if self._is_disowned:
@@ -80,6 +81,13 @@ class ServerCalls:
     def disown(self) -> None:
         self.close()
         self._is_disowned = True
+
+    async def _offload(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        try:
+            return await self._system.offload(self._drive_on_thread, coroutine)
+        finally:
+            if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+                coroutine.close()  # a cancel came first, which is no cause for a warning
 
     def _drive_on_thread(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         with self._worker.visiting():

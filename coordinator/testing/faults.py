@@ -1,0 +1,63 @@
+"""Faults by seed."""
+
+from collections.abc import Callable, Collection
+
+from coordinator.api import checks
+from coordinator.testing.processes import Process, Target
+from coordinator.testing.world import World
+
+FAULTS = ("kill", "freeze", "cut_off", "delay", "evict")
+HOST_SHARE = 0.3  # of the faults, which take the victim's whole host
+
+
+class Chaos:
+    def __init__(
+        self,
+        world: World,
+        victims: Callable[[], list[Process]],
+        every: float,
+        faults: Collection[str],
+        longest: float,
+    ) -> None:
+        wanted = {faults} if isinstance(faults, str) else set(faults)
+        if not wanted or not wanted <= set(FAULTS):
+            raise ValueError(f"`faults` takes one or more of {FAULTS}, not {faults!r}")
+        self._faults = [fault for fault in FAULTS if fault in wanted]  # a set has no fixed order
+        self._every = checks.seconds("every", every, may_be_zero=False)
+        self._longest = checks.seconds("longest", longest)
+        self._world = world
+        self._victims = victims
+        self._hurt: dict[Target, None] = {}
+        self._has_stopped = False
+        self._plan()
+
+    def stop(self) -> None:
+        self._has_stopped = True
+        for target in self._hurt:
+            target.heal()
+
+    def _plan(self) -> None:
+        self._world.after(self._every * self._world.random.expovariate(1), self._strike)
+
+    def _strike(self) -> None:
+        if self._has_stopped:
+            return
+        self._plan()
+        if not (victims := self._victims()):
+            return
+        random = self._world.random
+        victim = random.choice(victims)
+        target = victim.host if random.random() < HOST_SHARE else victim
+        self._hurt[target] = None
+        seconds = self._longest * random.random() ** 2  # most end before anyone notices
+        match random.choice(self._faults):
+            case "kill":
+                target.kill()
+            case "freeze":
+                target.freeze(seconds)
+            case "cut_off":
+                target.cut_off(seconds)
+            case "delay":
+                target.delay(self._longest * random.random() ** 4, seconds)
+            case "evict":
+                victim.host.evict()

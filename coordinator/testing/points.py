@@ -1,0 +1,46 @@
+"""Named moments in a worker's or server's life, at which a test can step in."""
+
+from greenlet import getcurrent
+
+from coordinator.testing.processes import Thread, current_process, wait
+from workers.wire.link import Link
+from workers.wire.messages import Fence, Invoke, Message, Ran, Reply, Run
+
+
+def point(name: str) -> None:
+    """Mark a line of a closure or hosted method for `SimulatedCluster.at` and `.reached`.
+
+    Outside a simulated cluster this does nothing.
+    """
+    process = current_process.get()
+    if process is None or not process.is_alive or not (hooks := process._world.points.get(name)):
+        return
+    for hook in tuple(hooks):
+        hook(process)
+    if isinstance(getcurrent(), Thread):
+        wait(lambda: False, 0)  # and a process that was killed or frozen stops on this line
+
+
+class MarkedLink(Link):
+    """Has the points that every closure passes."""
+
+    _last_write = -1
+
+    def send(self, message: Message) -> None:
+        if type(message) is Ran:
+            point("finish")
+        super().send(message)
+        if type(message) is Invoke and message.stamp is not None:
+            self._last_write = message.number
+            point("write")
+
+    def receive(self) -> list[Message] | None:
+        messages = super().receive()
+        for message in messages or ():
+            if type(message) is Run:
+                point("start")
+            elif type(message) is Fence:
+                point("fence")
+            elif type(message) is Reply and message.number == self._last_write:
+                point("written")
+        return messages

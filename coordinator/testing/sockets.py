@@ -1,0 +1,138 @@
+"""Sockets in memory: as much of them as `Link` and `Switchboard` use.
+
+Bytes arrive in order and late, as over TCP. Buffers have no limit, so a send never waits.
+"""
+
+import errno
+import selectors
+import socket
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from coordinator.testing.processes import Process, wait
+
+
+class Socket:
+    family = socket.AF_INET  # so that no descriptor is passed
+    peer: "Socket"
+
+    def __init__(self, owner: Process, *, is_local: bool) -> None:
+        self.owner = owner
+        self.selector: Selector | None = None
+        self._world = owner._world
+        self._is_local = is_local
+        self._arrived = bytearray()
+        self._on_the_way: deque[Callable[[], object]] = deque()
+        self._last_arrival = 0.0
+        self._is_blocking = True
+        self._is_closed = self._is_at_end = False
+        owner._sockets[self] = None
+
+    def hand_to(self, owner: Process) -> None:
+        del self.owner._sockets[self]
+        self.owner, owner._sockets[self] = owner, None
+
+    def is_readable(self) -> bool:
+        return bool(self._arrived) or self._is_at_end
+
+    def carry(self, arrival: Callable[[], object]) -> None:
+        """Run `arrival` when a message that is sent now would reach the peer."""
+        if self._is_local:
+            arrival()
+            return
+        world = self._world
+        when = world.now() + world.delay(self.owner, self.peer.owner)
+        self._last_arrival = max(self._last_arrival, when)
+        self._on_the_way.append(arrival)
+        world.at(self._last_arrival, self._deliver)
+
+    def setblocking(self, flag: bool) -> None:
+        self._is_blocking = flag
+
+    def send(self, data: bytes | memoryview, flags: int = 0) -> int:
+        self._check_open()
+        self.carry(partial(self.peer._arrive, bytes(data)))
+        return len(data)
+
+    def recv(self, size: int) -> bytes:
+        self._check_open()
+        if not self.is_readable():
+            if not self._is_blocking:
+                raise BlockingIOError
+            wait(self.is_readable)
+        data = bytes(self._arrived[:size])
+        del self._arrived[:size]
+        if self.selector is not None and not self.is_readable():
+            self.selector.readable.pop(self, None)
+        return data
+
+    def recv_into(self, buffer: memoryview) -> int:
+        data = self.recv(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def shutdown(self, how: int) -> None:
+        self.send(b"")
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self.shutdown(socket.SHUT_WR)
+            self._is_closed = True
+            del self.owner._sockets[self]
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise OSError(errno.EBADF, "the socket is closed")
+
+    def _deliver(self) -> None:
+        if self._world.is_cut(self.owner, self.peer.owner):
+            self._world.held.append(self._deliver)
+        else:
+            self._on_the_way.popleft()()
+
+    def _arrive(self, data: bytes) -> None:
+        if self._is_closed:
+            return
+        self._arrived += data
+        self._is_at_end |= not data
+        if self.selector is not None:
+            self.selector.readable[self] = None
+        if self._is_local:  # the sender is running, and one thread cannot resume another
+            self.owner._stir()
+        else:
+            self.owner._run()
+
+
+def connect(one: Process, other: Process) -> tuple[Any, Any]:
+    """The two ends of a connection. Within a process it takes no time, and cannot be cut."""
+    near, far = (Socket(owner, is_local=one is other) for owner in (one, other))
+    near.peer, far.peer = far, near
+    return near, far
+
+
+class Selector(selectors.BaseSelector):
+    def __init__(self) -> None:
+        self.readable: dict[Socket, None] = {}
+        self._keys: dict[Any, selectors.SelectorKey] = {}
+
+    def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
+        key = self._keys[fileobj] = selectors.SelectorKey(fileobj, -1, events, data)
+        fileobj.selector = self
+        if fileobj.is_readable():
+            self.readable[fileobj] = None
+        return key
+
+    def unregister(self, fileobj: Any) -> selectors.SelectorKey:
+        fileobj.selector = None
+        self.readable.pop(fileobj, None)
+        return self._keys.pop(fileobj)
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout != 0:
+            wait(self.readable.__len__, timeout)
+        return [(self._keys[each], selectors.EVENT_READ) for each in self.readable]
+
+    def get_map(self) -> Mapping[Any, selectors.SelectorKey]:
+        return self._keys

@@ -1,0 +1,222 @@
+"""The promises, checked after each turn of the core and at each thing that a closure does."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import trio
+
+from coordinator.core.closure import CANCELLED, FAILED, QUEUED, RUNNING, SUCCEEDED
+from coordinator.core.gangs import Member
+from coordinator.testing import SimulatedCluster
+from coordinator.testing.processes import Process, current_process
+
+LAST_RITES_SECONDS = 2
+
+
+class Broken(AssertionError):
+    """A promise was."""
+
+
+@dataclass
+class Attempt:
+    worker: int
+    process: Process
+    number: int
+    began: float
+    has_ended: bool = False
+
+
+class Referee(SimulatedCluster):
+    """A cluster that watches. It sees both what the core believes and what the processes do."""
+
+    def __init__(self, seed, hosts):
+        super().__init__(seed, hosts=hosts)
+        self.complaints = []
+        self.closures = {}  # by number, as all of these are
+        self.steps = {}
+        self.gangs = {}
+        self.attempts = defaultdict(list)
+        self.replies = {}  # by closure and step
+        self.records = {}
+        self.cancelled = set()  # closures, at the program's wish
+        self.may_lose_servers = False
+        self._open = {}  # unsettled, each with the generation in which it was scheduled
+        self._outcomes = {}
+
+    @property
+    def machine(self):
+        return self._watched.machine
+
+    def require(self, condition, complaint, *subjects):
+        # Not raised here: in a closure or hosted method it would pass for the user's own error.
+        if not condition:
+            self.complaints.append(" ".join([*map(str, subjects), complaint]))
+            self._world.record(f"BROKEN: {self.complaints[-1]}")
+
+    def hear_cancels(self, session):
+        cancel_now = session.cancel_now
+
+        def hear(closures):
+            self.cancelled.update(closures)
+            cancel_now(closures)
+
+        session.cancel_now = hear
+
+    # What the processes do
+
+    def began(self, context, steps):
+        number, worker = context._closure, context._worker.birth.id
+        attempt = Attempt(worker, current_process.get(), context.attempt, trio.current_time())
+        closure, workers = self.closures[number], self.machine.fleet.workers
+        if worker in workers:
+            self.require(closure.state == RUNNING, "began after it was taken back", closure)
+            for member in self.gangs.get(number, ()):
+                others = [each for each in self._running(member) if each.number != attempt.number]
+                self.require(not others, "began before its gang's last attempt stopped", closure)
+            if number not in self.gangs and ("next", None) not in steps:
+                again = any(each.worker in workers for each in self.attempts[number])
+                self.require(not again, "was run twice, though no worker was lost", closure)
+        self.steps[number] = steps
+        self.attempts[number].append(attempt)
+        return attempt
+
+    def applied(self, number, nth, generation, reply):
+        machine, closure = self.machine, self.closures[number]
+        servers = machine.servers.by_id
+        me = [servers[id] for id in servers if self._network.children.get(id) is _process()]
+        if not me:
+            return  # this server has been given up, and nobody will read it again
+        self.require((number, nth) not in self.replies, "had a write applied twice", closure)
+        self.require(not closure.is_settled, "had a write applied after it had settled", closure)
+        is_fenced = me[0].confirmed >= machine._generation_fence
+        is_old = is_fenced and generation < machine._stopped_generation
+        self.require(not is_old, "had a write applied past its generation's fence", closure)
+        self.replies[number, nth] = reply
+
+    def read(self, number, record):
+        if any(each.process is _process() for each in self._running(self.closures[number])):
+            first = self.records.setdefault(number, record)
+            self.require(first == record, "read another record when retried", self.closures[number])
+
+    # What the core believes
+
+    async def serve(self, runtime):
+        self._watched, put = runtime, runtime.machine.queue.put
+
+        def follow(closure, *args, **kwargs):
+            placement = closure.placement
+            if is_queued := put(closure, *args, **kwargs):
+                self.closures[closure.number], self._open[closure] = closure, closure.generation
+                if isinstance(placement, Member):
+                    self.gangs[closure.number] = placement.gang.members
+            return is_queued
+
+        runtime.machine.queue.put = follow
+        await super().serve(runtime)
+
+    async def wait_for(self, board, deadline):
+        self.check()
+        await super().wait_for(board, deadline)
+
+    async def aclose(self):
+        # A host that is cut off or frozen clears up when it next hears anything.
+        until = self._world.now() + LAST_RITES_SECONDS
+        while self._network.children and self._world.now() < until:
+            self._world.run_for(0.01)
+        self.require(not self._network.children, "outlived the run", self._network.children)
+        await super().aclose()
+
+    def check(self):
+        if self._runtime is None:
+            return
+        machine, queue = self.machine, self.machine.queue
+        attempts = machine._attempts()
+        draining = 0
+        for closure in attempts:
+            draining += closure.generation != queue.generation
+            self.require(closure.state == RUNNING, "is with a worker, but not running", closure)
+        self.require(
+            (queue.draining, queue.inflight) == (draining, len(attempts) - draining),
+            "`inflight` and `draining` do not count the attempts of their generations",
+        )
+        accounted = queue.queued + len(attempts) + sum(queue.totals.values())
+        self.require(accounted == queue.scheduled, "a closure is lost, or is counted twice")
+        self.require(queue.is_recovering or not draining, "the drain ended with attempts left")
+        for closure in [each for each in self._open if each.state >= SUCCEEDED]:
+            self._settled(closure, self._open.pop(closure))
+        if self.complaints:
+            raise Broken(self.complaints[0])
+
+    def check_clean_slate(self):
+        """For when an error has just been reported, or `cancel_all` has returned."""
+        queue = self.machine.queue
+        for closure in self._open:
+            self.require(closure.is_settled, "outlived a cancel-all", closure)
+        is_fresh = queue.is_recovering or not queue.cancellation_manager.is_cancelled
+        self.require(is_fresh, "a cancelled manager is still in use")
+
+    def check_closed(self):
+        for closure in self.closures.values():
+            self.require(closure.is_settled, "never settled", closure)
+        for closure, outcome in self._outcomes.items():
+            now = closure.state, closure.value, closure.failure
+            self.require(now == outcome, "settled twice", closure)
+        if self.complaints:
+            raise Broken(self.complaints[0])
+
+    def _settled(self, closure, generation):
+        queue, number = self.machine.queue, closure.number
+        self._outcomes[closure] = closure.state, closure.value, closure.failure
+        gang = self.gangs.get(number, ())
+        self.require(not self._running(closure), "settled while it was still running", closure)
+        apart = [each for each in gang if each.state in (QUEUED, RUNNING)]
+        self.require(not apart, "settled without its gang", closure)
+        was_swept = queue.generation != generation or queue.is_winding_down
+        was_stopped = any(each in self.cancelled for each in gang or [closure])
+        if closure.state == CANCELLED:
+            has_cause = was_swept or was_stopped or any(each.state == FAILED for each in gang)
+            self.require(has_cause, "was cancelled for no reason", closure)
+        elif closure.state == FAILED:
+            is_contained = closure.options.isolate or was_stopped
+            self.require(was_swept or is_contained, "failed, and started no cancel-all", closure)
+            is_fair = self._deserves(closure, closure.failure.kind)
+            self.require(is_fair, f"failed for no reason: {closure.failure.text}", closure)
+
+    def _deserves(self, closure, kind):
+        attempts, options = self.attempts[closure.number], closure.options
+        match kind:
+            case "Boom":
+                return ("raise", None) in self.steps[closure.number]
+            case "ClosureTimeout":
+                began = min((each.began for each in attempts), default=trio.current_time())
+                return trio.current_time() - began >= options.timeout - 1e-9
+            case "WorkerCrashed":
+                # A lost host leaves no word of whether the closure had begun.
+                members = self.gangs.get(closure.number, [closure])
+                tried = [each for member in members for each in self.attempts[member.number]]
+                deaths = sum(not each.process.is_alive for each in tried)
+                return deaths + self._count("host_lost") * len(members) > options.retries
+            case "EndOfData":
+                return closure.number not in self.records
+            case "ServerLost":
+                return self.may_lose_servers
+            case "WorkerStartError":
+                return self._count("worker_lost") >= 5 or self._count("no_workers")
+            case "CoordinatorError":  # a gang that is larger than the cluster has become
+                return closure.number in self.gangs and "cannot start" in closure.failure.text
+        return False
+
+    def _running(self, closure):
+        """Its attempts that are under way, but for those on hosts that the core has given up."""
+        workers = self.machine.fleet.workers
+        attempts = self.attempts[closure.number]
+        return [
+            a for a in attempts if a.worker in workers and a.process.is_alive and not a.has_ended
+        ]
+
+    def _count(self, event):
+        return sum(f" {event} " in line for line in self.history)
+
+
+def _process():
+    return current_process.get()
