@@ -70,7 +70,9 @@ class _Terminal:
         self._progress = Progress(
             BarColumn(bar_width=20),
             TextColumn("{task.description}"),
-            console=Console(file=sys.stderr, soft_wrap=True),
+            console=Console(
+                file=sys.stderr, soft_wrap=True, markup=False, emoji=False, highlight=False
+            ),
             auto_refresh=False,
             # Printed lines go above the bar, unless they were going somewhere else.
             redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),

@@ -31,7 +31,7 @@ class Screen:
         status = self._history[-1]
         now = status.statistics
         deaths = [
-            _line(f"{_span(status.at - each.at)} ago: {each.who} {each.cause.splitlines()[0]}")
+            _line(f"{_span(status.at - each.at)} ago: {each.who} {_flat(each.cause)}")
             for each in reversed(status.deaths)
         ]
         # The workers come last, as there may be more of them than the terminal has lines.
@@ -97,6 +97,10 @@ class Screen:
 
 def _line(text: str, style: str = "") -> Text:
     return Text(printable(text), style, no_wrap=True, overflow="ellipsis")
+
+
+def _flat(text: str) -> str:
+    return " ".join(text.split())
 
 
 def _span(seconds: float) -> str:

@@ -24,12 +24,14 @@ from typing import TYPE_CHECKING, Any
 
 from coordinator.core.effects import Event
 from coordinator.core.fleet import Worker
+from coordinator.observing.text import printable, printable_lines
 from workers.wire.messages import Ending, Message, Ran, Run
 
 if TYPE_CHECKING:
     from coordinator.api.session import Session
 
 WRITE_SECONDS = 0.1
+CLOSE_SECONDS = 30.0  # that closing waits for the disk
 MAX_BACKLOG = 2**20  # events that wait for a slow disk; more are counted and dropped
 GAP_MICROSECONDS = 0.002  # between neighbours, which a viewer's rounding must not make overlap
 
@@ -78,10 +80,10 @@ class Trace:
         for index in list(self._running):
             self._cut_short(index, "abandoned")
         self._closing.set()
-        if self._thread.is_alive():
-            self._thread.join()
-        with suppress(OSError):  # the thread has warned of it
+        if self._thread.ident is None:
             self._file.close()
+        else:
+            self._thread.join(CLOSE_SECONDS)
 
     # On the loop's thread, or under its lock
 
@@ -137,8 +139,10 @@ class Trace:
             if self._dropped:
                 self._put(self._mark("events_dropped", {"count": self._dropped}, time.monotonic()))
             self._file.write("\n]\n")
-            self._file.flush()
+            self._file.close()
         except OSError as error:
+            with suppress(OSError):
+                self._file.close()
             problem = f"the trace at {self._path} ends here, and the run goes on: {error}"
             warnings.warn(problem, RuntimeWarning, stacklevel=1)
 
@@ -172,9 +176,12 @@ class Trace:
 
     def _mark(self, name: str, fields: dict[str, Any], now: float) -> Iterator[str]:
         yield from self._lane(index := fields.get("worker"))
-        args = {key: v if type(v) is int else str(v) for key, v in fields.items() if v is not None}
-        scope = "g" if name == "cancel_all" else "t"
-        yield _line(ph="i", s=scope, name=name, tid=_tid(index), ts=self._ts(now), args=args)
+        args = {
+            key: value if isinstance(value, int) else printable_lines(str(value))
+            for key, value in fields.items()
+            if value is not None
+        }
+        yield _line(ph="i", s="t", name=name, tid=_tid(index), ts=self._ts(now), args=args)
 
     def _ts(self, moment: float) -> float:
         return round((moment - self._began) * 1e6, 3)
@@ -189,11 +196,13 @@ def _aligned(marks: list[float], sent_at: float, answered_at: float) -> list[flo
 
 
 def _tid(index: int | None) -> int:
-    return 1 if index is None else index + 2
+    return 1 if index is None else 1000 + index
 
 
 def _line(**event: Any) -> str:
     return json.dumps({"pid": 1, **event}, separators=(",", ":"))
 
 
-_quoted = functools.lru_cache(maxsize=1024)(json.dumps)
+@functools.lru_cache(maxsize=1024)
+def _quoted(name: str) -> str:
+    return json.dumps(printable(name))  # one lone surrogate, and Perfetto refuses the whole file

@@ -7,6 +7,7 @@ from coordinator.cli import main
 
 # Markup for rich, HTML and matplotlib, a terminal's escape, a quote, and a lone surrogate.
 ODD_NAME = '[/red]<b>$\\frac$"\x1b]0;x\x07\n\udc80'
+SPELLED_OUT = r'[/red]<b>$\frac$"\x1b]0;x\x07\n\udc80'
 
 
 @pytest.fixture

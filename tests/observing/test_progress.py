@@ -23,11 +23,12 @@ def test_a_log_gets_one_line_and_its_streams_back(capsys):
 def test_a_terminal_sees_the_bar_move_while_piped_output_stays_in_its_pipe(tmp_path, flag):
     release = flag()
     source = f"""
-        import coordinator
+        import coordinator, sys
         from tests.support import Flag
         with coordinator.Coordinator(1, progress=True) as c:
             c.schedule(int), c.schedule(Flag({release.path!r}).wait)
             print("[bold]result")
+            print("[/red] :smile:", end="", file=sys.stderr, flush=True)
     """
     screen, terminal = pty.openpty()
     shown = b""
@@ -40,6 +41,7 @@ def test_a_terminal_sees_the_bar_move_while_piped_output_stays_in_its_pipe(tmp_p
         assert process.stdout.read() == "[bold]result\n"
     assert process.returncode == 0
     assert b"2/2 closures" in shown
+    assert b"[/red] :smile:" in shown
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import pytest
 
 import coordinator
 from coordinator.observing import door
-from tests.observing.conftest import ODD_NAME
+from tests.observing.conftest import ODD_NAME, SPELLED_OUT
 from tests.support import block, is_alive, ready_workers, script, wait_until
 from workers.wire import handshake
 
@@ -39,7 +39,7 @@ def test_top_shows_the_queue_each_closure_and_recent_deaths(start, flag, command
     assert "2 queued, 1 in flight, 0 draining" in out
     assert f"worker 0 (pid {victim}) was killed by SIGKILL" in out
     assert re.search(rf"worker 0 +{pid} .* busy ", out)
-    assert r'0 [/red]<b>$\frac$"\x1b]0;x\x07\n\udc80' in out
+    assert f"0 {SPELLED_OUT}" in out
 
 
 def test_the_stack_of_a_worker_that_holds_the_gil_is_printed(start, flag, command):

@@ -9,7 +9,7 @@ import pytest
 
 import coordinator
 from coordinator.observing import timeline, trace
-from tests.observing.conftest import ODD_NAME
+from tests.observing.conftest import ODD_NAME, SPELLED_OUT
 from tests.support import block, fail, script, wait_until
 
 
@@ -68,9 +68,9 @@ def test_losses_retries_and_cancel_alls_are_marked(eventful):
     assert [(each["name"], *each["args"].values()) for each in spans] == [
         ("die_once", 0, 0, 0, "lost"),
         ("die_once", 0, 1, 0, "returned"),
-        (ODD_NAME, 1, 0, 0, "interrupted"),
+        (SPELLED_OUT, 1, 0, 0, "interrupted"),
         ("fail", 2, 0, 0, "raised"),
-        (ODD_NAME, 3, 0, 1, "returned"),
+        (SPELLED_OUT, 3, 0, 1, "returned"),
     ]
     marks = {mark["name"]: mark for mark in reversed(events(eventful, "i"))}
     assert marks["worker_lost"]["tid"] == marks["closure_retried"]["tid"] == spans[0]["tid"]

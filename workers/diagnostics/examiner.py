@@ -26,6 +26,7 @@ from workers.wire.messages import Examine, Reply
 
 MAX_TEXT = 10_000  # characters of a finding, or of a reason
 TAIL_BYTES = 2048
+PIPE_BYTES = 2**20  # all that a pipe can hold
 POLL_SECONDS = 0.01
 
 
@@ -80,7 +81,7 @@ class _Probe:
 
     def read(self, fd: int) -> bytes:
         with suppress(BlockingIOError):
-            data = os.read(fd, 2**16)
+            data = os.read(fd, PIPE_BYTES)
             heard = self.heard[fd] + data
             self.heard[fd] = heard if fd == self.answer_fd else heard[-TAIL_BYTES:]
             return data
@@ -91,7 +92,7 @@ class _Probe:
         if ended:
             self.has_ended = True
             for fd in self.heard:
-                self.read(fd)  # takes all that a pipe holds
+                self.read(fd)
             self.finding = self._verdict(os.waitstatus_to_exitcode(status))
         return self.has_ended
 

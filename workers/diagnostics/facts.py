@@ -8,7 +8,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 
 from workers.cores import usable_cores
 
@@ -38,7 +40,10 @@ def _memory() -> str:
     import psutil
 
     memory = psutil.virtual_memory()
-    return f"{_gib(memory.available)} available of {_gib(memory.total)}"
+    text = f"{_gib(memory.available)} available of {_gib(memory.total)}"
+    with suppress(OSError, ValueError):  # no container, or one with no limit
+        text += f", limited to {_gib(int(Path('/sys/fs/cgroup/memory.max').read_text()))}"
+    return text
 
 
 def _disk() -> str:
