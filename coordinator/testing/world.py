@@ -6,7 +6,8 @@ from coordinator.testing.processes import Process
 from coordinator.testing.timeline import Timeline
 
 LATENCY = 0.0002  # seconds, on average
-SLOW_SHARE, SLOW_LATENCY = 0.03, 0.005  # a few messages are overtaken by whole round trips
+SLOW_LATENCY = 0.005  # such a message is overtaken by whole round trips on other links
+SLOW_SHARES = (0.02, 0.1, 0.3)  # of the messages; the seed picks one
 MAX_LATENCY = 2 * SLOW_LATENCY
 
 
@@ -19,13 +20,14 @@ class World(Timeline):
         self.is_unwinding = False
         self.held: list[Callable[[], object]] = []  # deliveries that a cut has stopped
         self.points: dict[str, list[Callable[[Process], object]]] = {}
+        self._slow_share = self.random.choice(SLOW_SHARES)
         self._began = self.now()
 
     def record(self, text: str) -> None:
         self.history.append(f"{self.now() - self._began:.6f} {text}")
 
     def latency(self) -> float:
-        mean = SLOW_LATENCY if self.random.random() < SLOW_SHARE else LATENCY
+        mean = SLOW_LATENCY if self.random.random() < self._slow_share else LATENCY
         return 2 * mean * self.random.random()
 
     def delay(self, one: Process, other: Process) -> float:

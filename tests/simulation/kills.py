@@ -64,7 +64,7 @@ def kill_workers(kills, seed=0):
         ready_workers(c, WORKERS)
         late, statistics = _footprints(c), c.statistics()
         writes, _ = counter.read()
-    assert (statistics.workers_lost, statistics.succeeded) == (kills, closures)
+    assert (statistics.workers_lost, statistics.failed, statistics.cancelled) == (kills, 0, 0)
     for name, (memory, descriptors) in late.items():
         assert memory - early[name][0] <= MAX_GROWTH, f"the {name}'s memory grew: {early} {late}"
         assert descriptors == early[name][1], f"the {name}'s descriptors grew: {early} {late}"
