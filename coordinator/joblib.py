@@ -1,0 +1,66 @@
+"""A joblib back end, which puts scikit-learn's searches and the like on a coordinator's workers."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from joblib._parallel_backends import AutoBatchingMixin, ParallelBackendBase
+
+from coordinator.api.base import BaseCoordinator
+from workers.errors import CoordinatorError
+
+__all__ = ["Backend"]
+
+
+class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+    """For `joblib.parallel_config(backend=Backend(c))`. It serves one `Parallel` call at a time.
+
+    `timeout` and `retries` are those of `schedule`, and apply to each of joblib's batches.
+    """
+
+    default_n_jobs = -1
+    supports_retrieve_callback = True
+
+    def __init__(
+        self, coordinator: BaseCoordinator, *, timeout: float | None = None, retries: int = 3
+    ) -> None:
+        super().__init__()
+        if not isinstance(coordinator, BaseCoordinator):
+            raise TypeError(f"`Backend` takes an open coordinator, not {coordinator!r}")
+        self._executor = coordinator.executor(timeout=timeout, retries=retries, name="joblib")
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        if n_jobs == 0:
+            raise ValueError("`n_jobs` cannot be 0; -1 means every worker")
+        if n_jobs is None or n_jobs == -1:
+            # Told 1, joblib would run the calls in this process and not on the one worker.
+            return max(self._executor._max_workers, 2)
+        return n_jobs if n_jobs > 0 else max(self._executor._max_workers + 1 + n_jobs, 1)
+
+    def configure(self, n_jobs: int | None = -1, parallel: object = None, **_: object) -> int:
+        self._executor._check_can_wait()
+        self.parallel = parallel
+        return self.effective_n_jobs(n_jobs)
+
+    def submit(
+        self, func: Callable[[], Any], callback: Callable[[Future[Any]], object] | None = None
+    ) -> Future[Any]:
+        future: Future[Any]
+        try:
+            future = self._executor.submit(func)
+        except (CoordinatorError, ValueError) as error:
+            # joblib submits from callbacks too, and would wait for ever if one of them raised.
+            future = Future()
+            future.set_exception(error)
+        if callback is not None:
+            future.add_done_callback(callback)
+        return future
+
+    def retrieve_result_callback(self, future: Future[Any]) -> Any:
+        return future.result()
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        self._executor._interrupt()
+
+    def terminate(self) -> None:
+        self.reset_batch_stats()
