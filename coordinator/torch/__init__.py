@@ -1,0 +1,5 @@
+"""Hosting a PyTorch module, so that a step is the usual forward and backward in one block."""
+
+from coordinator.torch.model import Model, host
+
+__all__ = ["Model", "host"]
