@@ -1,0 +1,29 @@
+"""Each example checks its own result, and says so in its exit status."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(360)
+@pytest.mark.parametrize(
+    ("example", "needs", "last_words"),
+    [
+        ("torch_cnn", "torch", "660 steps; workers lost: 1"),
+        ("torch_ddp", "torch", "workers lost: 1; same weights as with no fault: True"),
+        ("search", "sklearn", "of 900 epochs"),
+        ("cartpole", "gymnasium", "475 counts as solved"),
+    ],
+)
+def test_an_example_reaches_its_result(example, needs, last_words, tmp_path):
+    if importlib.util.find_spec(needs) is None:
+        pytest.skip(f"{needs} is not installed")
+    command = [sys.executable, ROOT / "examples" / f"{example}.py"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert run.stdout.rstrip().endswith(last_words)
