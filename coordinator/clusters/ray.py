@@ -85,9 +85,7 @@ class RayCluster(Cluster):
         except BaseException:
             self._disconnect()
             raise
-        total = ray.cluster_resources()
-        fitting = [int(total.get(name, 0) / each) for name, each in self._per_worker.items()]
-        self._workers = max(min(fitting, default=1), 1) if workers is None else workers
+        self._workers = workers
         self._actors: dict[str, _Actor] = {}  # by label; the keeper's alone
         self._actor_class = ray.remote(CoordinatorHost)
         self._retry_at = 0.0
@@ -117,16 +115,21 @@ class RayCluster(Cluster):
 
     def _keep(self) -> None:
         try:
+            total = self._ray.cluster_resources()
+            fits = [int(total.get(name, 0) / each) for name, each in self._per_worker.items()]
+            fitting = max(min(fits, default=1), 1)  # one, at least, for an autoscaler to see
             while True:
                 self._bury()
                 if not self._runtime.machine.queue.is_closed:
                     self._staff("server", self._runtime.machine.settings.servers)
-                    self._staff("worker", self._workers)
+                    self._staff("worker", fitting if self._workers is None else self._workers)
                 if self._closing.wait(LOOK_SECONDS):
                     break
-            self._release()
         except Exception as error:
             self._fail(f"Ray can no longer place hosts: {type(error).__name__}: {error}")
+            self._closing.wait()  # those that we have may go on working
+        try:
+            self._release()
         finally:
             self._disconnect()
 

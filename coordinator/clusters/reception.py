@@ -44,7 +44,7 @@ class Reception:
         try:
             self._listener = tcp.listen(address)
         except OSError as error:
-            cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise OSError(
                 error.errno,
                 f"cannot listen on {address}: {cause}. Choose a port that is free (0 picks one) "
@@ -92,7 +92,7 @@ class Reception:
         with self._lock:
             in_transit, self._in_transit = self._in_transit, None
         for channel in in_transit or ():
-            _hang_up(channel, None)
+            _hang_up(channel, Goodbye())
         while self.stays:
             _hang_up(self.stays.popitem()[1].lifeline, Goodbye())
 
@@ -147,7 +147,7 @@ class Reception:
 
         with self._lock:
             if self._in_transit is None:
-                channel.socket.close()
+                _hang_up(channel, Goodbye())
                 return
             self._in_transit.add(channel)
         self._runtime.post(take)
@@ -185,8 +185,8 @@ class Reception:
         elif stay.has_started:
             self.end(stay, None)
         else:  # calling again would only fail the run again
-            problem = "this host failed while importing `preload`; the coordinator has the error"
-            self.end(stay, Goodbye(problem))
+            problem = "this host failed before it was ready, most likely in importing `preload`"
+            self.end(stay, Goodbye(f"{problem}. See the coordinator's error, or the output above."))
 
 
 def _hang_up(channel: Channel, goodbye: Goodbye | None) -> None:

@@ -46,8 +46,8 @@ class HostProcess:
         wait_until(lambda: self.log.count(text) >= times or self.process.poll() is not None)
         assert self.log.count(text) >= times, self.log
 
-    def wait(self):
-        return self.process.wait(PATIENCE)
+    def wait(self, seconds=PATIENCE):
+        return self.process.wait(seconds)
 
     def output(self):
         self.wait()

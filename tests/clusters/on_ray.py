@@ -16,7 +16,7 @@ from ray.cluster_utils import Cluster
 import coordinator
 from tests.clusters.certificates import tls_folder
 from tests.clusters.hosts import Journal
-from tests.clusters.recipes import PATH, app_folder, assert_trained, manifests
+from tests.clusters.recipes import PATH, TRAINING_PATIENCE, app_folder, assert_trained, manifests
 from tests.support import block, is_alive, ready_workers, wait_until
 
 NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20}
@@ -103,17 +103,19 @@ def test_a_lost_nodes_worker_is_replaced_on_another(nodes, flag):
     assert not ray.is_initialized() and not host_processes()
 
 
+@pytest.mark.timeout(TRAINING_PATIENCE)
 def test_the_rayjobs_entrypoint_trains_while_a_node_is_removed(nodes, launch, tmp_path):
     _, job = manifests("ray/rayjob.yaml")
     entrypoint = shlex.split(job["spec"]["entrypoint"].replace(" /", f" {tmp_path}/"))
     env = {"PATH": PATH, "RAY_ADDRESS": nodes.address, "TMPDIR": tempfile.gettempdir()}
     run = launch(*entrypoint, command=["env", f"--chdir={app_folder(tmp_path)}"], env=env)
-    run.says("checkpoint_saved", times=20)
+    for saves in range(1, 20):
+        run.says("checkpoint_saved", times=saves)
     run.process.suspend()  # or it might finish first
     assert "Test accuracy" not in run.log
-    pid = int(re.findall(r"'worker': \d+, 'pid': (\d+)[^\n]*worker_ready", run.log)[-1])
+    pid = int(re.findall(r"worker_ready worker=\d+ pid=(\d+)", run.log)[-1])
     nodes.remove_node(node_of(nodes, pid), allow_graceful=False)
     run.process.resume()
-    assert run.wait() == 0
+    assert run.wait(TRAINING_PATIENCE) == 0
     assert_trained(run.log)
     assert "host_lost" in run.log

@@ -7,8 +7,11 @@ import sys
 
 from tests.support import ROOT
 
+TRAINING_PATIENCE = 300  # seconds, for a whole run on a crowded machine
 DEPLOY = ROOT / "deploy"
 PATH = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"  # with this environment active
+# Runs a command so that no descendant outlives it, not even a daemon.
+CONTAINED = ["unshare", "--pid", "--mount-proc", "--kill-child", "sh", "-c", '"$@"; exit', "sh"]
 
 
 def manifests(name):
@@ -29,7 +32,7 @@ def app_folder(path):
 def assert_trained(output):
     from examples.digits import PLANNED_UPDATES
 
-    found = re.search(r"Test accuracy ([\d.]+)% after (\d+) of", output)
+    found = re.search(r"Test accuracy ([\d.]+)% after (\d+) of \d+", output)
     assert found, output
     print(found[0])
     assert float(found[1]) >= 97 and int(found[2]) == PLANNED_UPDATES

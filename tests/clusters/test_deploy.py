@@ -9,10 +9,18 @@ import pytest
 
 import coordinator
 from tests.clusters.hosts import TOKEN, Journal
-from tests.clusters.recipes import DEPLOY, PATH, app_folder, assert_trained, manifests
+from tests.clusters.recipes import (
+    CONTAINED,
+    DEPLOY,
+    PATH,
+    TRAINING_PATIENCE,
+    app_folder,
+    assert_trained,
+    manifests,
+)
 from tests.support import ROOT, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * TRAINING_PATIENCE)]
 
 FILES = sorted(str(path.relative_to(DEPLOY)) for path in DEPLOY.rglob("*.yaml"))
 KUBERNETES = "1.33"
@@ -112,7 +120,7 @@ def test_the_pods_commands_train_as_local_processes(own_network, launch, tmp_pat
     pods.append(run(*chief))
     wait_until(lambda: all(pod.is_ready() for pod in pods))
     pods.append(run(*server))
-    assert [pod.host.wait() for pod in pods] == [0, 0, 0, 0]
+    assert [pod.host.wait(TRAINING_PATIENCE) for pod in pods] == [0, 0, 0, 0]
     assert_trained(pods[2].host.log)
 
 
@@ -145,12 +153,12 @@ def test_the_sbatch_script_trains_on_a_real_slurm(own_network, launch, tmp_path_
     (folder / "slurm.conf").write_text(SLURM_CONF.format(folder))
     env = {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": PATH}
     launch("-D", command=["slurmctld"], env=env)
-    launch("-D", "-N", "n1", command=["slurmd"], env=env)
+    launch("-D", "-N", "n1", command=[*CONTAINED, "slurmd"], env=env)
     script = DEPLOY / "slurm/train.sbatch"
     wait_until(lambda: launch("-ho", "%t", command=["sinfo"], env=env).output() == "idle\n")
 
     job = launch("--wait", f"--chdir={folder}", "-o", "out", script, command=["sbatch"], env=env)
-    code = job.wait()
+    code = job.wait(TRAINING_PATIENCE)
     assert_trained(output := (folder / "out").read_text())
     assert code == 0
     assert output.count("joined the coordinator at 127.0.0.1:20001") == 2

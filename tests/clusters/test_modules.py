@@ -81,14 +81,17 @@ def test_only_the_users_python_source_is_offered(project):
 
 
 @pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_ENTRIES"])
-def test_a_package_that_is_too_large_says_so(project, monkeypatch, limit):
+def test_a_package_that_is_too_large_must_be_installed(project, monkeypatch, limit):
     write(project, {"mine/a.py": "A = 1", "mine/b.py": ""})
     monkeypatch.setattr(sources, limit, 1)
     answer = sources.sources("mine")
+    project.rename(away := project.with_name("away"))
     finder = OwnModules(lambda name: answer, ["mine"], str(project / "kept"))
     monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
     with pytest.raises(ImportError, match=r"'mine' cannot be sent to the hosts.*over.*Install it"):
         importlib.import_module("mine")
+    monkeypatch.syspath_prepend(away)
+    assert importlib.import_module("mine.a").A == 1
 
 
 def test_a_package_that_the_host_lacks_is_fetched_once(as_host):

@@ -13,6 +13,7 @@ import pytest
 
 import coordinator
 from tests.clusters.hosts import COMMAND, TOKEN, Journal
+from tests.clusters.recipes import TRAINING_PATIENCE
 from tests.support import block, is_alive, ready_workers, wait_until
 
 pytestmark = pytest.mark.slow
@@ -76,6 +77,7 @@ def cluster():
     return coordinator.ListeningCluster(ADDRESS, token=TOKEN)
 
 
+@pytest.mark.timeout(TRAINING_PATIENCE)
 def test_digits_train_while_a_host_is_cut_off_and_reconnected(machine, cluster, private, caplog):
     from examples import digits
 

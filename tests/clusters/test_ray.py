@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 import coordinator
+from tests.clusters.recipes import CONTAINED
 from tests.support import ROOT
 
 
@@ -35,7 +36,7 @@ def test_without_ray_the_error_says_what_to_install(monkeypatch):
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")
 def test_on_a_real_ray_cluster(own_network):
-    """Ray changes the process that it is in, so on_ray.py gets one, in which nothing outlives it."""
+    """Ray changes the process that it is in, so on_ray.py gets its own. Nothing outlives it."""
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # short, for Ray's Unix sockets
         # Without this file Ray asks the clouds' metadata addresses where it is.
         with open(f"{home}/ray_bootstrap_config.yaml", "w") as file:
@@ -43,6 +44,6 @@ def test_on_a_real_ray_cluster(own_network):
         env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         env |= {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home, "NO_GCE_CHECK": "true"}
         env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        contained = ["unshare", "--pid", "--mount-proc", "--kill-child", "sh", "-c", '"$@"; exit']
+        env |= {"RAY_worker_niceness": "0"}  # or anything else on the machine starves them
         tests = [sys.executable, "-m", "pytest", "-xv", "--durations=9", "tests/clusters/on_ray.py"]
-        subprocess.run([*contained, "sh", *tests], cwd=ROOT, env=env, check=True)
+        subprocess.run([*CONTAINED, *tests], cwd=ROOT, env=env, check=True)

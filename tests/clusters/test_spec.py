@@ -83,7 +83,7 @@ def test_a_spec_saved_on_windows_reads_the_same(read, tmp_path, monkeypatch, enc
 
 def test_only_the_chief_may_coordinate(read):
     read(task={"type": "worker", "index": 0})
-    with pytest.raises(ValueError, match="a task of 'worker', not of 'chief'. Run the training"):
+    with pytest.raises(ValueError, match=r"a task of 'worker', not of 'chief'. Run the training"):
         coordinator.ListeningCluster.from_environment(token=TOKEN)
 
 

@@ -37,6 +37,8 @@ class OwnModules:
         root = self._folder / name
         if not root.exists():
             sources = self._ask(name)
+            if sources.problem and not here:
+                raise ImportError(sources.problem, name=name)
             if not sources.files or (here and _holds(root_of(here), sources)):
                 return here
             if _holds(Path(sources.root), sources):
@@ -54,12 +56,9 @@ class OwnModules:
 
     def _ask(self, name: str) -> Sources:
         try:
-            sources = self._fetch(name)
+            return self._fetch(name)
         except OSError as error:
-            sources = Sources(problem=f"could not ask the coordinator for {name!r}: {error}")
-        if sources.problem:
-            raise ImportError(sources.problem, name=name)
-        return sources
+            raise ImportError(f"could not ask the coordinator for {name!r}: {error}") from error
 
     def _keep(self, sources: Sources, root: Path) -> None:
         self._folder.mkdir(exist_ok=True)

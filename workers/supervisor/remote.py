@@ -106,8 +106,8 @@ class Host:
         try:
             admission.say(lifeline, join)
             answer = admission.hear(lifeline, Welcome, Goodbye)
-            if isinstance(answer, Goodbye):
-                raise handshake.Refused(answer.problem)
+            if isinstance(answer, Goodbye):  # with no problem, the run has only just ended
+                raise handshake.Refused(answer.problem) if answer.problem else SystemExit(0)
             assert isinstance(answer, Welcome)
             tcp.keep_alive(lifeline.socket, answer.heartbeat_timeout)
         except BaseException:
@@ -165,6 +165,8 @@ class Host:
             )
             supervisor.board.watch(collar, supervisor.line.close)
             supervisor.serve()
+        except ConnectionRefusedError:
+            pass  # the coordinator has gone already, and the lifeline will tell how
         except BaseException:
             traceback.print_exc()
         finally:
