@@ -89,6 +89,7 @@ def test_a_hung_probe_is_killed_with_its_children_and_heartbeats_go_on(start, fl
     assert c.statistics().workers_lost == 0
 
 
+@pytest.mark.slow
 def test_a_probe_outlives_a_workers_death_but_not_the_coordinator(start, flag):
     c = start(1)
     started, release, hung = flag(), flag(), flag()

@@ -20,6 +20,7 @@ def test_a_log_gets_one_line_and_its_streams_back(capsys):
     assert "\x1b" not in line and not out
 
 
+@pytest.mark.slow
 def test_a_terminal_sees_the_bar_move_while_piped_output_stays_in_its_pipe(tmp_path, flag):
     release = flag()
     source = f"""

@@ -4,6 +4,7 @@ import re
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 import anyio.to_thread
@@ -20,9 +21,16 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="top needs Linux
 
 
 def stuck_in_c(started):
+    lock, mutex = ctypes.PyDLL(None).pthread_mutex_lock, ctypes.create_string_buffer(128)
+    lock(mutex)
+    started.set()
+    lock(mutex)  # for ever, with the GIL, and deaf to signals
+
+
+def stuck_in_python(started):
     started.set()
     while True:
-        ctypes.PyDLL(None).sleep(999)  # with the GIL
+        time.sleep(0)
 
 
 def test_top_shows_the_queue_each_closure_and_recent_deaths(start, flag, command):
@@ -42,13 +50,14 @@ def test_top_shows_the_queue_each_closure_and_recent_deaths(start, flag, command
     assert f"0 {SPELLED_OUT}" in out
 
 
-def test_the_stack_of_a_worker_that_holds_the_gil_is_printed(start, flag, command):
+@pytest.mark.parametrize("stuck", [stuck_in_c, stuck_in_python])
+def test_the_stack_of_a_stuck_worker_is_printed(start, flag, command, stuck):
     c = start(1, grace=0)
-    c.schedule(stuck_in_c, started := flag())
+    c.schedule(stuck, started := flag())
     pid = started.wait()
     for _ in range(2):
         out = command("top", "ME", "--stack", 0)
-        assert len(re.findall(r'test_top.py", line \d+ in stuck_in_c', out)) == 1
+        assert re.search(rf'test_top.py", line \d+ in {stuck.__name__}', out)
     assert is_alive(pid)
     assert "The workers are: 0" in command("top", "ME", "--stack", 5, code=1)
 
@@ -97,6 +106,7 @@ def test_closing_hangs_up_on_viewers_and_opens_no_port(start):
     assert door.find(os.getpid()) == doors
 
 
+@pytest.mark.slow
 def test_top_chooses_among_runs_and_a_killed_one_leaves_nothing(
     tmp_path, start, command, monkeypatch
 ):

@@ -91,6 +91,7 @@ def test_timeline_draws_names_as_text(eventful, command):
     assert "is not a trace" in command("timeline", svg, code=1)
 
 
+@pytest.mark.slow
 def test_a_killed_runs_trace_can_be_read_wherever_it_was_cut(tmp_path):
     source = """
         import coordinator, time

@@ -1,17 +1,29 @@
-"""Asking a process for its Python stack. It answers from C, so it need not have the GIL."""
+"""Asking a process for its main thread's Python stack.
+
+First it is asked in Python, which answers between two bytecodes. Only if that is not heard is it
+asked through faulthandler, which needs no GIL but can crash on a frame that is half made. By then
+the thread is in native code, and its frames stand still.
+"""
 
 import faulthandler
+import itertools
+import math
 import os
 import signal
 import time
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
 
 from workers.supervisor.pipes import Pipe
 from workers.wire.switchboard import Switchboard
 
+ASK = signal.SIGURG  # ignored by default, and otherwise all but unused
 DUMP = getattr(signal, "SIGRTMIN", signal.SIGIO - 4) + 4
-PATIENCE_SECONDS = 2.0
+INSIST_SECONDS, PATIENCE_SECONDS = 0.5, 2.5
 QUIET_SECONDS = 0.1  # a dump has no end mark, and takes well under a millisecond to write
+MAX_FRAMES = 100  # as for faulthandler
 
 
 class StackPipe(Pipe):
@@ -19,31 +31,48 @@ class StackPipe(Pipe):
         super().__init__(board, self._collect)
         self._askers: list[Callable[[str], object]] = []
         self._lines = b""
-        self._answer_at = 0.0
+        self._pid = 0
+        self._insist_at = self._answer_at = math.inf
 
     def register(self) -> None:
-        """In the child. Other threads are left out: walking a running one's frames can crash."""
+        """In the child."""
+        signal.signal(ASK, self._write_stack)
+        signal.siginterrupt(ASK, False)  # native code may not expect EINTR
         faulthandler.register(DUMP, self.childs_fd, all_threads=False)
 
     def ask(self, pid: int, answer: Callable[[str], object]) -> None:
         """`answer` gets no text if the process is frozen, or ends first."""
         if not self._askers:
-            self._answer_at = time.monotonic() + PATIENCE_SECONDS
-            os.kill(pid, DUMP)
+            now, self._pid = time.monotonic(), pid
+            self._insist_at, self._answer_at = now + INSIST_SECONDS, now + PATIENCE_SECONDS
+            os.kill(pid, ASK)
         self._askers.append(answer)
 
     def look(self, now: float) -> None:
-        if self._askers and now >= self._answer_at and not self._read():
+        if not self._askers or self._read():
+            return
+        if now >= self._insist_at:
+            self._insist_at = math.inf
+            os.kill(self._pid, DUMP)
+        elif now >= self._answer_at:
             self._answer()
 
     def close(self) -> None:
         super().close()
         self._answer()
 
+    def _write_stack(self, number: int, innermost: FrameType | None) -> None:
+        lines = ["Stack (most recent call first):\n"] + [
+            f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n'
+            for frame, line in itertools.islice(traceback.walk_stack(innermost), MAX_FRAMES)
+        ]
+        with suppress(OSError):
+            os.write(self.childs_fd, "".join(lines).encode(errors="backslashreplace"))
+
     def _collect(self, lines: bytes) -> None:
         if self._askers:
             self._lines += lines
-            self._answer_at = time.monotonic() + QUIET_SECONDS
+            self._insist_at, self._answer_at = math.inf, time.monotonic() + QUIET_SECONDS
 
     def _answer(self) -> None:
         text, self._lines = self._lines.decode(errors="replace"), b""
