@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -141,7 +142,8 @@ class Process(Target):
     def _unwind(self) -> None:
         """Free a dead process's stacks. It is put off, as it runs their `finally` blocks."""
         for thread in tuple(self._threads):
-            thread.resume(thread.throw)
+            with suppress(Exception):  # one that swallows the exit stumbles on its closed sockets
+                thread.resume(thread.throw)
         self._threads, self._on_end, self._worker = [], [], None
 
 

@@ -306,3 +306,18 @@ async def test_an_error_in_a_fault_fails_the_test_and_not_the_closure(cluster, a
 @pytest.mark.trio
 async def test_diagnostics_say_that_there_is_no_real_host(c, autojump_clock):
     assert "simulated host" in str((await c.diagnostics())[0])
+
+
+@pytest.mark.trio
+async def test_a_server_that_died_in_a_method_with_callers_waiting_is_cleared_up(
+    c, cluster, autojump_clock
+):
+    counter = await c.host(Counter)
+    await run(c, add, counter)
+    cluster.server().freeze(2)
+    await c.schedule(add, counter)  # on the worker that is connected already
+    await trio.sleep(1)
+    await c.schedule(add, counter)  # on one that has yet to be let in
+    cluster.at("adding", lambda server: server.kill())
+    with pytest.raises(ServerLost):
+        await c.join()
