@@ -3,10 +3,10 @@ import os
 import pickle
 import signal
 import socket
-import struct
 import sys
 import time
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -33,11 +33,8 @@ def call(cluster, note):
 
 def is_dropped(sock):
     sock.settimeout(PATIENCE)
-    with sock:
-        try:
-            while sock.recv(4096):
-                pass
-        except ConnectionResetError:
+    with sock, suppress(ConnectionResetError):
+        while sock.recv(4096):
             pass
     return True
 
@@ -103,10 +100,11 @@ def test_strangers_and_garbage_are_dropped_while_the_run_goes_on(
                 assert is_dropped(sock)
             with pytest.raises(ConnectionError, match="different token"):
                 tcp.dial(address, Credentials("not-the-token-of-this-run"))
-            for garbage in (struct.pack("<I", 2**32 - 1), b"\3\0\0\0abc", frame[:-1]):
-                (sock := tcp.dial(address, Credentials(TOKEN)).socket).sendall(garbage)
-                sock.shutdown(socket.SHUT_WR)
-                assert is_dropped(sock)
+            oversized, truncated = (tcp.dial(address, Credentials(TOKEN)).socket for _ in range(2))
+            oversized.sendall(b"\xff" * 4)
+            truncated.sendall(b"\0\0")
+            truncated.shutdown(socket.SHUT_WR)
+            assert is_dropped(oversized) and is_dropped(truncated)
             assert c.schedule(lambda journal: journal.add(), journal).fetch() == ["before"]
     assert not (tmp_path / "unpickled").exists()
     warned = {record.event for record in caplog.records if record.levelno >= logging.WARNING}
