@@ -42,7 +42,7 @@ def main(only, peers, rounds, quick, write):
     names = [row.name for row in ROWS]
     rows = [row for row in ROWS if row.name in (_choose("--only", only, names) if only else names)]
     peers = [] if peers == "none" else _choose("--peers", peers, PEERS) if peers else PEERS
-    cells = dict.fromkeys(cell for row in rows for cell in [row.ours, *row.others(peers)])
+    cells = dict.fromkeys(cell for row in rows for cell in [*row.others(peers), row.ours])
     needs = {NEEDS.get(name, "numpy") for name, _ in cells} | ({"matplotlib"} if write else set())
     if missing := sorted(name for name in needs if not find_spec(name)):
         raise click.UsageError(f"run `pip install {' '.join(missing)}`, or pass `--peers pool`")

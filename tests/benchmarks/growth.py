@@ -37,7 +37,7 @@ def queue_cost(contestant, count):
         yield (filling + draining) / count
 
 
-def queued_bytes(contestant, count=100_000):
+def queued_bytes(contestant, count=20_000):
     while True:
         with occupied(contestant):
             tracemalloc.start()
