@@ -12,10 +12,12 @@ from pathlib import Path
 
 import psutil
 
+from tests.benchmarks.contestants import PEERS
 from tests.benchmarks.heat import EFFORTS
+from tests.benchmarks.stage import WrongResult
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = 180  # seconds for one workload
+PATIENCE = 75  # seconds for one workload
 EXIT_SECONDS = 20
 SETTLE_SECONDS = 0.3  # before a contestant counts as idle
 COLD = ("start", "memory")  # the workloads that are measured from outside
@@ -88,6 +90,8 @@ class Child:
 def run(contestant, workloads, effort):
     """Yield each workload with its samples, or with the reason why there are none."""
     warm = [name for name in workloads if name not in COLD]
+    # Dask now and then sticks after its workers are killed. We get no second try.
+    may_repeat = set(warm) if contestant in PEERS else set()
     while warm:
         with Child("heat", contestant, effort, *warm) as child:
             try:
@@ -95,7 +99,11 @@ def run(contestant, workloads, effort):
                     samples = json.loads(child.line())
                     yield warm.pop(0), samples
             except Failed as failure:
-                yield warm.pop(0), failure  # and the rest get a new process
+                if warm[0] in may_repeat and WrongResult.__name__ not in str(failure):
+                    may_repeat.remove(warm[0])
+                    print(f"{contestant} {warm[0]} gets a second try: {failure}", file=sys.stderr)
+                else:
+                    yield warm.pop(0), failure  # and the rest get a new process
     if cold := [name for name in workloads if name in COLD]:
         (warm_up, _), (counted, _) = EFFORTS[effort]
         try:
