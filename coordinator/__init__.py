@@ -38,6 +38,8 @@ __all__ = [
     "CoordinatorError",
     "EndOfData",
     "Interrupted",
+    "ListeningCluster",
+    "RayCluster",
     "RemoteError",
     "RemoteValue",
     "SerializationError",
@@ -51,9 +53,16 @@ __all__ = [
 
 if TYPE_CHECKING:
     from coordinator.api.awaiting import AsyncCoordinator, open_coordinator
+    from coordinator.clusters.listening import ListeningCluster
+    from coordinator.clusters.ray import RayCluster
 else:
     # Workers import this package too, and need none of these.
-    _LAZY = {"AsyncCoordinator": "api.awaiting", "open_coordinator": "api.awaiting"}
+    _LAZY = {
+        "AsyncCoordinator": "api.awaiting",
+        "ListeningCluster": "clusters.listening",
+        "RayCluster": "clusters.ray",
+        "open_coordinator": "api.awaiting",
+    }
 
     def __getattr__(name):
         if name not in _LAZY:

@@ -76,6 +76,7 @@ class CancellationManager:
                 child.start_cancel(reason)
         finally:
             self._busy_children.clear()
+            self._unpin()
             self._finished.set()
 
     def register(self, callback: Callable[[], object]) -> int | None:

@@ -72,7 +72,8 @@ class Slate:
         self._supervisor_fence.release()
         self._supervisor_fence.acquire()
         claim = self.read()
-        return claim if claim.batch >= batch else Claim(batch, 0, [])
+        # A later batch is not sealed, so its claim must not be reported as final.
+        return claim if claim.batch == batch else Claim(batch, 0, [])
 
     def is_interrupted(self) -> bool:
         """Whether a closure that was told to stop is still running."""

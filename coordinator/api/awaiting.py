@@ -17,6 +17,8 @@ from coordinator.api.partial import PartialRun
 from coordinator.api.streams import AsyncStream, Completions
 from coordinator.api.together import Reports, start_gang
 from coordinator.api.values import AsyncRemoteValue, fetch_all
+from coordinator.observing.diagnostics import Probes, diagnose
+from workers.diagnostics.report import HostReport
 from workers.variable import Variable
 
 P = ParamSpec("P")
@@ -146,6 +148,12 @@ class AsyncCoordinator(BaseCoordinator):
         self, handles: Iterable[AsyncRemoteValue[T]]
     ) -> AsyncStream[tuple[AsyncRemoteValue[T], Any]]:
         return AsyncStream(Reports(self._session, handles))
+
+    async def diagnostics(
+        self, probes: Probes | None = None, *, timeout: float = 30.0
+    ) -> list[HostReport]:
+        await checkpoint()
+        return await diagnose(self._session, probes, timeout)
 
     async def aclose(self) -> None:
         """Cancel what is left and stop every process, even inside a cancelled scope."""

@@ -18,6 +18,7 @@ from coordinator.clusters.base import Cluster
 from coordinator.clusters.local import LocalCluster
 from coordinator.core.settings import Settings
 from coordinator.core.statistics import Statistics, snapshot
+from coordinator.observing.views import MetricsTarget, open_views
 from workers.cancellation import CancellationManager
 from workers.errors import SerializationError
 from workers.wire.messages import Configure
@@ -25,6 +26,7 @@ from workers.wire.serialization import Buffers, pack
 from workers.worker.context import WorkerInfo
 
 if TYPE_CHECKING:
+    from coordinator.api.executor import Executor
     from coordinator.checkpoints.folder import Folder
     from coordinator.checkpoints.handle import Checkpoints
     from workers.worker.datasets import Shard
@@ -60,6 +62,10 @@ class BaseCoordinator:
         seed: int | None = None,
         gpus_per_worker: float | None = None,
         async_backend: Literal["asyncio", "trio"] | None = None,
+        progress: bool = False,
+        trace: str | os.PathLike[str] | None = None,
+        metrics: "MetricsTarget | None" = None,
+        top: bool = True,
     ) -> None:
         """
         Args:
@@ -80,6 +86,11 @@ class BaseCoordinator:
             gpus_per_worker: How many of its host's GPUs each worker sees. With a fraction,
                 workers share one. By default each sees them all.
             async_backend: The loop for `async def` closures that name neither library.
+            progress: Show a bar, in a terminal or a notebook.
+            trace: Where to write a Chrome trace, for Perfetto or `coordinator timeline`.
+            metrics: Serve Prometheus metrics on a loopback port or at "HOST:PORT", or add them
+                to a registry of your own.
+            top: Let `coordinator top`, run by the same user on this machine, attach.
         """
         if workers is not None:
             workers = checks.count("workers", workers)
@@ -108,6 +119,7 @@ class BaseCoordinator:
             seed=cluster.default_seed() if seed is None else checks.count("seed", seed) % 2**63,
             async_backend=async_backend or self._native_backend(),
             log_level=logging.root.level if logging.root.handlers else 0,
+            is_traced=trace is not None,
         )
         fixed_env = {} if env is None or callable(env) else checks.environment(env)
         configure = Configure(
@@ -118,8 +130,10 @@ class BaseCoordinator:
             workers or 0,
             _gpus(gpus_per_worker),
         )
-        cluster.open(workers)
-        self._session = Session(self._mode, settings, configure, cluster)
+        with open_views(progress, trace, metrics, top) as hand_over:
+            cluster.open(workers)
+            self._session = Session(self._mode, settings, configure, cluster)
+            hand_over(self._session)
         self._state = State(self._session)
         self._folders: dict[str, Folder] = {}
         self._start()
@@ -179,6 +193,14 @@ class BaseCoordinator:
         if folder is opened:
             self._session.on_close.append(folder.close)
         return Checkpoints(self._session, self._state, folder)
+
+    def executor(
+        self, *, timeout: float | None = None, retries: int = 3, name: str | None = None
+    ) -> "Executor":
+        """A `concurrent.futures.Executor` whose calls are isolated closures with these options."""
+        from coordinator.api.executor import Executor
+
+        return Executor(self._session, checks.options(timeout, retries, isolate=True, name=name))
 
     def __reduce__(self) -> NoReturn:
         raise SerializationError(

@@ -14,6 +14,8 @@ from coordinator.api.partial import PartialRun
 from coordinator.api.streams import Completions, Stream
 from coordinator.api.together import Reports, start_gang
 from coordinator.api.values import RemoteValue, fetch_all
+from coordinator.observing.diagnostics import Probes, diagnose
+from workers.diagnostics.report import HostReport
 from workers.modes import drive
 from workers.variable import Variable
 
@@ -170,6 +172,16 @@ class Coordinator(BaseCoordinator):
     def reports(self, handles: Iterable[RemoteValue[T]]) -> Stream[tuple[RemoteValue[T], Any]]:
         """Yield a handle and a value for each `current().report`, until all have settled."""
         return Stream(Reports(self._session, handles))
+
+    def diagnostics(
+        self, probes: Probes | None = None, *, timeout: float = 30.0
+    ) -> list[HostReport]:
+        """Each host's Python, packages, devices, memory and disk, however busy its workers are.
+
+        Each of `probes` is called on each host, in a process of its own, for at most `timeout`
+        seconds. One that fails, crashes or hangs shows as "n/a" with the reason.
+        """
+        return drive(diagnose(self._session, probes, timeout))
 
     def close(self) -> None:
         """Cancel what is left and stop every process. A second Ctrl-C skips the `grace`."""

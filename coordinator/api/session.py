@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from coordinator.api import checks
 from coordinator.api.modes import Mode
@@ -28,6 +28,8 @@ from workers.modes import drive
 from workers.wire import failures
 from workers.wire.messages import Configure
 from workers.wire.serialization import unpack
+
+T = TypeVar("T")
 
 
 class Session:
@@ -109,7 +111,7 @@ class Session:
         queue, old = self.queue, self.queue.cancellation_manager
         await self.until(lambda: not queue.is_recovering or queue.cancellation_manager is not old)
 
-    async def offload(self, work: Callable[[], Any]) -> Any:
+    async def offload(self, work: Callable[[], T]) -> T:
         """Do what blocks without holding up the caller's event loop."""
         return work() if self.runtime.cluster.has_virtual_time else await self.mode.offload(work)
 
@@ -175,10 +177,13 @@ class Session:
         for watcher in watchers or ():
             watcher()
 
-    async def join(self, timeout: float | None = None) -> bool:
+    async def join(self, timeout: float | None = None, *, hold_later: bool = False) -> bool:
+        """With `hold_later`, what the join does not cover waits until the caller releases it."""
         self.check_open()
         with self.runtime.lock:
             barrier = self.queue.barrier()
+            if hold_later:
+                self.queue.held_from = barrier.number
 
         def is_over() -> bool:
             # An open partial run waits for its caller, who may be the one that is joining.

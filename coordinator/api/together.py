@@ -61,14 +61,18 @@ class Reports(Source):
                 if unread:
                     reports, closure = min(unread, key=lambda pair: pair[0][0][0])
                     data = reports.popleft()[1]
-                seen = talk.reports
+                seen, has_failed = talk.reports, session.queue.error is not None
             if unread:
                 return self._handles[closure], unpack(data)
-            await session.until_or_error(partial(self._has_news, seen))
+            if has_failed:
+                await session.until_or_error(lambda: True)
             if not self._handles:
                 return END
+            await session.until(partial(self._has_news, seen))
 
     def _has_news(self, seen: int) -> bool:
+        if self._session.queue.error:
+            return True
         return self._session.machine.dispatcher.talk.reports != seen or all(
             closure.is_settled for closure in self._handles
         )

@@ -81,6 +81,8 @@ async def fetch_all(structure: Any) -> Any:
         if closure.state == SUCCEEDED:
             continue
         await session.until(value.done, on=closure)
+        if closure.state == FAILED and not closure.options.isolate and session.queue.error:
+            await session.until_or_error(lambda: True)  # it may not have been the first to fail
         root = closure.failure
         # An error that was reported already is raised again only for its own closure.
         is_relevant = root is not None and (

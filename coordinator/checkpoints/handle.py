@@ -49,7 +49,7 @@ class Checkpoints:
         if any(not run.is_settled for run in [*session.open_runs]):
             raise CheckpointError("a partial run is open, and may be halfway; close it, then save")
         async with _holding(session, self._state):
-            await session.join()
+            await session.join(hold_later=True)
             entries = [*self._state.entries.values()]
             positions, pending = session.call(partial(self._capture, entries))
             parts = {}

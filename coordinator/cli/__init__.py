@@ -2,10 +2,15 @@
 
 import click
 
+from coordinator.cli.chaos import chaos
 from coordinator.cli.checkpoints import checkpoints
+from coordinator.cli.doctor import doctor
+from coordinator.cli.hosts import server, worker
+from coordinator.cli.timeline import timeline
+from coordinator.cli.top import top
 
 
-@click.group(commands=[checkpoints])
+@click.group(commands=[chaos, checkpoints, doctor, server, timeline, top, worker])
 @click.version_option(package_name="closure-coordinator")
 def main() -> None:
     """Run a training loop's steps on unreliable workers."""

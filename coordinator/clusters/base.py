@@ -36,8 +36,9 @@ class Cluster:
     def switchboard(self) -> Switchboard:
         return Switchboard()
 
-    async def wait_for(self, board: Switchboard) -> None:
-        """Wait until the switchboard has a job."""
+    async def wait_for(self, board: Switchboard, deadline: float) -> None:
+        """Wait until the switchboard has a job, or until `deadline`."""
         import anyio
 
-        await anyio.wait_readable(board.fileno())
+        with anyio.move_on_at(deadline):
+            await anyio.wait_readable(board.fileno())

@@ -95,6 +95,8 @@ class RayCluster(Cluster):
 
     async def serve(self, runtime: "Runtime") -> None:
         self._runtime = runtime
+        if gpus := runtime.peers.configure.gpus_per_worker:
+            self._per_worker.setdefault("GPU", gpus)
         runtime.call(partial(self._reception.start, runtime))
         self._keeper.start()  # any call to Ray may block
 

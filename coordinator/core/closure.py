@@ -45,6 +45,7 @@ class Options(Struct, frozen=True):
     isolate: bool = False
     name: str | None = None
     in_epoch: bool = False  # the end of the data is then no error
+    needs_room: bool = True  # false where the caller is the loop, which cannot wait for itself
 
 
 class Placement(Protocol):
@@ -72,7 +73,8 @@ class Closure(Struct, gc=False, eq=False):
     number: int = -1  # its place in the order of scheduling, once it has one
     state: int = QUEUED
     generation: int = 0  # in which the current attempt was taken
-    worker: int = 0
+    worker: int = 0  # its id
+    worker_index: int | None = None  # for events, and kept only while someone listens
     attempt: int = 0
     crashes: int = 0  # lost workers that count against `retries`
     excused: int = 0  # those that do not
@@ -101,6 +103,7 @@ class Closure(Struct, gc=False, eq=False):
             "closure": self.number,
             "function": self.name,
             "attempt": self.attempt,
+            "worker": self.worker_index,
             "generation": self.generation,
         }
 

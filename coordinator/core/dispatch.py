@@ -116,7 +116,8 @@ class Dispatcher:
         self._effects.send(worker.id, run)
         if self._effects.wants_detail():
             for each in closures:
-                self._effects.note("closure_sent", DEBUG, **each.describe(), **worker.describe())
+                each.worker_index = worker.slot.index
+                self._effects.note("closure_sent", DEBUG, **each.describe() | worker.describe())
         return run
 
     # Back

@@ -157,6 +157,7 @@ class Fleet:
             settings.setup,
             settings.async_backend,
             settings.log_level,
+            is_traced=settings.is_traced,
         )
         self._effects.send(worker.id, start)
 

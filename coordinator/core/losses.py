@@ -98,6 +98,6 @@ class Losses:
             closure.attempt += 1
             self._queue.retried += 1
             self._effects.note(
-                "closure_retried", WARNING, **closure.describe(), **loss.worker.describe()
+                "closure_retried", WARNING, **closure.describe() | loss.worker.describe()
             )
         outcomes.put_back([closure], now, was_lost=True)

@@ -64,7 +64,8 @@ class Machine:
 
     def receive(self, peer: int, message: Message, now: float) -> None:
         if (worker := self.fleet.workers.get(peer)) is not None:
-            self._from_worker(worker, message, now)
+            if worker.is_connected:
+                self._from_worker(worker, message, now)
         elif (host := self.fleet.hosts.get(peer)) is not None:
             host.last_heard = now
             self._from_host(host, message, now)
@@ -128,7 +129,7 @@ class Machine:
         """Repair the books after an exception, such as Ctrl-C, broke into a submission."""
         for worker in self.fleet.workers.values():
             if closure in worker.closures:
-                worker.closures = []
+                worker.closures, worker.is_connected = [], False
                 self.effects.hang_up(worker.id)  # it may have had half a frame
                 self.fleet.kill(worker, "was killed because a send to it was interrupted")
         self.queue.withdraw(closure, self._attempts())

@@ -187,16 +187,17 @@ class ClosureQueue:
     def cancel_all(self, error: Failure | None = None, *, settle_as: int = CANCELLED) -> None:
         if self.is_winding_down:
             self.error = error or self.error  # a real error matters more than the end of data
-        elif self.is_recovering or self.error is not None:
-            self.error = self.error or error  # nothing has been accepted since the last one
-            return
         else:
-            self.error = error
+            # Nothing has been accepted since the last one, but the user may have spent its manager.
+            is_done = self.error is not None and not self.cancellation_manager.is_cancelled
+            self.error = self.error or error
+            if self.is_recovering or is_done:
+                return
         self.is_accepting, self.is_recovering, self.is_winding_down = False, True, False
         self.generation += 1
         self._effects.note(
             "cancel_all",
-            WARNING if error else INFO if self.queued or self.inflight else DEBUG,
+            WARNING if error else DEBUG if self.is_closed else INFO,
             generation=self.generation,
             cause=summary(self.error) if self.error else None,
             queued=self.queued,
@@ -224,8 +225,8 @@ class ClosureQueue:
 
     def close(self) -> None:
         if not self.is_closed:
-            self.cancel_all()
             self.is_closed, self.is_accepting = True, False
+            self.cancel_all()
 
     def barrier(self) -> Barrier:
         """The caller removes it from `barriers` when it has stopped waiting."""

@@ -22,3 +22,4 @@ class Settings:
     seed: int = 0
     async_backend: str = "asyncio"
     log_level: int = 0
+    is_traced: bool = False

@@ -1,7 +1,6 @@
 """The views that a coordinator's options ask for: opened before the run, and closed after it."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Protocol, TypeAlias
@@ -46,7 +45,7 @@ def _views(
     metrics: "MetricsTarget | None",
     top: bool,
 ) -> Iterator[View]:
-    if top and sys.platform == "linux":
+    if top and hasattr(os, "memfd_create"):  # not on macOS, nor in conda-forge's Python
         from coordinator.observing.top import Top
 
         yield Top()

@@ -75,6 +75,7 @@ class Runtime:
                     tasks.cancel_scope.cancel()
             except Exception as error:
                 self.crash = error
+                traceback.print_exc()  # our own bug, which must not pass for a cancel
             finally:
                 self._end()
                 await self.cluster.aclose()
@@ -85,7 +86,7 @@ class Runtime:
         machine = self.machine
         with self.lock:
             try:
-                if not machine.queue.put(closure):
+                if not machine.queue.put(closure, closure.options.needs_room):
                     return False
                 if not (machine.fleet.idle or closure.is_stopping):
                     return True
@@ -146,12 +147,9 @@ class Runtime:
         self.machine.queue.is_accepting = False
 
     async def _serve(self) -> None:
-        import anyio
-
         board, machine = self.board, self.machine
         while not machine.is_finished:
-            with anyio.move_on_at(self.effects.deadline):
-                await self.cluster.wait_for(board)
+            await self.cluster.wait_for(board, self.effects.deadline)
             self._turn(board.wait(0))
             until = self.now + MAX_LINGER_SECONDS
             while self.has_own_thread and self.now < until and not machine.is_finished:

@@ -8,16 +8,18 @@ from functools import partial
 from coordinator.core.machine import Machine
 from coordinator.runtime.output import show
 from workers.wire.link import Link
-from workers.wire.messages import Configure, Exited, Message, Offer, Output, Spawned
+from workers.wire.messages import Configure, Exited, Message, Offer, Output, Reply, Spawned
 from workers.wire.switchboard import Line, Switchboard
 
 
 class Peers:
     def __init__(self, machine: Machine, board: Switchboard, configure: Configure) -> None:
         self.now = 0.0
+        self.tap: Callable[[int, Message], object] | None = None  # sees the workers' traffic
+        self.awaited: dict[int, dict[int, Reply]] = {}  # by request: where a host's reply goes
         self._machine = machine
         self._board = board
-        self._configure = configure
+        self.configure = configure
         self._lines: dict[int, Line] = {}
         self._on_close: dict[int, Callable[[], object]] = {}
 
@@ -26,8 +28,8 @@ class Peers:
         link: Link,
         on_close: Callable[[], object] = lambda: None,
         on_join: Callable[[], object] = lambda: None,
-    ) -> None:
-        """`on_close` runs before anything is retried elsewhere, whichever side hangs up."""
+    ) -> int:
+        """Returns its id. `on_close` runs before anything is retried, whichever side hangs up."""
 
         def receive(id: int, message: Message) -> None:
             self._from_host(id, message)
@@ -36,7 +38,8 @@ class Peers:
 
         id = next(self._machine.ids)
         self._on_close[id] = on_close
-        self._attach(id, link, receive).send(self._configure)
+        self._attach(id, link, receive).send(self.configure)
+        return id
 
     def add_process(self, id: int, link: Link) -> None:
         if self._machine.expects(id):
@@ -53,8 +56,10 @@ class Peers:
                 continue
             if message is None:
                 self._drop(id)
-            else:
-                line.send(message)
+                continue
+            if self.tap is not None:
+                self.tap(id, message)
+            line.send(message)
 
     def close(self) -> None:
         self._on_close.clear()
@@ -67,12 +72,16 @@ class Peers:
         return line
 
     def _from_process(self, id: int, message: Message) -> None:
+        if self.tap is not None:
+            self.tap(id, message)
         self._machine.receive(id, message, self.now)
 
     def _from_host(self, id: int, message: Message) -> None:
         match message:
             case Output():
                 self._machine.effects.calls.append(partial(show, self._label(message.id), message))
+            case Reply(number) if number in self.awaited:
+                self.awaited[number][id] = message
             case Exited(id=gone) if gone in self._lines:
                 self._lines[gone].read_to_end()  # its last answer counts
         self._machine.receive(id, message, self.now)

@@ -29,7 +29,7 @@ def describe_flat(state: Any, writer: ArrayWriter) -> dict[str, Any] | None:
 
 def load_flat(data: bytes, reader: ArrayReader) -> dict[str, Any]:
     # safetensors reads metadata only from a file on disk.
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    header = json.loads(bytes(data[8 : 8 + int.from_bytes(data[:8], "little")]))
     saved = json.loads(header["__metadata__"]["state"])
     state = {key: reader.array(reference) for key, reference in saved["arrays"].items()}
     if saved["attributes"] is not None:

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,7 @@ from workers.server.loop import Server
 from workers.supervisor import kin
 from workers.supervisor.loop import Supervisor
 from workers.supervisor.pipes import Pipe
+from workers.supervisor.stacks import DUMP, StackPipe
 from workers.wire.messages import Output, Spawn
 from workers.worker.context import here
 from workers.worker.loop import Worker
@@ -37,12 +39,13 @@ class _Process:
     stdout: Pipe
     stderr: Pipe
     crash: Pipe  # faulthandler writes the Python stack here
+    stack: StackPipe  # and here when it is asked
     stopped_since: float | None = None
     verdict: tuple[str, bool] | None = None  # if we killed it: the cause, and whether evicted
 
     @property
     def pipes(self) -> tuple[Pipe, ...]:
-        return self.stdout, self.stderr, self.crash
+        return self.stdout, self.stderr, self.crash, self.stack
 
 
 class Forks:
@@ -54,11 +57,13 @@ class Forks:
         self._processes: dict[int, _Process] = {}
         self._pids: dict[int, int] = {}
         self._users_env: dict[str, str] = {}
+        self._has_forked = False
         kin.adopt_orphans()
         board = supervisor.board
         signal.signal(signal.SIGCHLD, lambda *_: board.post(self._reap))
         for number in _LEAVE:
             signal.signal(number, lambda *_: board.post(supervisor.leave))
+        signal.signal(DUMP, signal.SIG_IGN)  # for children, until they have their handler
         signal.set_wakeup_fd(board.bell_push.fileno(), warn_on_full_buffer=False)
 
     def configure(self, env: dict[str, str], workers: int) -> None:
@@ -68,10 +73,14 @@ class Forks:
     def launch(self, birth: Birth, spawn: Spawn) -> int:
         board = self._supervisor.board
         out, err = (Pipe(board, partial(self._forward, birth.id, flag)) for flag in (False, True))
-        process = _Process(birth.id, out, err, Pipe(board, lambda _: None, CRASH_BYTES))
+        crash = Pipe(board, lambda _: None, CRASH_BYTES)
+        process = _Process(birth.id, out, err, crash, StackPipe(board))
         supervisor = os.getpid()
         sys.stdout.flush()
-        gc.freeze()  # or the child's first collection would copy every page
+        if not self._has_forked:
+            self._has_forked = True
+            gc.freeze()  # what `preload` has made, so that the collections below are short
+        gc.collect()  # lost children's links are cycles, and little else here would trigger one
         # Until the child has its own handlers, a signal for it would act on the supervisor.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*_LEAVE, signal.SIGCHLD))
         try:
@@ -79,7 +88,6 @@ class Forks:
                 self._live(birth, spawn, process, supervisor, mask)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        gc.unfreeze()
         birth.close()
         for pipe in process.pipes:
             os.close(pipe.childs_fd)
@@ -94,6 +102,9 @@ class Forks:
         process = self._processes[self._pids[id]]
         process.verdict = process.verdict or (cause, evicted)
         os.kill(self._pids[id], signal.SIGKILL)
+
+    def peek(self, id: int, answer: Callable[[str], object]) -> None:
+        self._processes[self._pids[id]].stack.ask(self._pids[id], answer)
 
     def look(self, now: float) -> None:
         if self._parent is not None and os.getppid() != self._parent:
@@ -146,7 +157,7 @@ class Forks:
         process = self._processes.pop(pid)
         del self._pids[process.id]
         kin.kill_group(pid)
-        kin.kill_adopted(own=self._processes)
+        kin.kill_adopted(own={*self._processes, *self._supervisor.examiners.pids})
         for pipe in process.pipes:
             pipe.close()
         verdict = process.verdict if code == -signal.SIGKILL else None
@@ -161,6 +172,7 @@ class Forks:
     ) -> NoReturn:
         code = 1
         try:
+            gc.freeze()  # or our first collection would copy the supervisor's pages
             os.setpgid(0, 0)
             kin.die_with(supervisor)
             kin.adopt_orphans()
@@ -208,6 +220,7 @@ def _redirect_output(process: _Process) -> None:
         for fd in (1, 2)
     )
     faulthandler.enable(process.crash.childs_fd, all_threads=False)
+    process.stack.register()
 
 
 def _reseed_preloaded() -> None:

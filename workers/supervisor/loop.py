@@ -10,12 +10,14 @@ from typing import Protocol
 
 from workers.birth import Birth
 from workers.slate import CLAIM, INTERRUPT, STORES, WATCHED, Slate, ticket
+from workers.supervisor.examiners import Examiners
 from workers.system import REAL, System
 from workers.wire import failures, memory
 from workers.wire.link import Link
 from workers.wire.messages import (
     EVERY_POSITION,
     Configure,
+    Examine,
     Exited,
     Forget,
     Heartbeat,
@@ -25,7 +27,9 @@ from workers.wire.messages import (
     Message,
     Offer,
     Parcel,
+    Peek,
     Recall,
+    Reply,
     Sealed,
     Spawn,
     Spawned,
@@ -47,6 +51,7 @@ class Launcher(Protocol):
     def launch(self, birth: Birth, spawn: Spawn) -> int: ...
     def interrupt(self, id: int) -> None: ...
     def kill(self, id: int, cause: str, *, evicted: bool = False) -> None: ...
+    def peek(self, id: int, answer: Callable[[str], object]) -> None: ...
     def look(self, now: float) -> None: ...
     def close(self) -> None: ...
 
@@ -79,6 +84,7 @@ class Supervisor:
         self._system = system
         self.board = system.switchboard()
         self.line = self.board.attach(link, self._obey, lambda: None)
+        self.examiners = Examiners(self.board, self.line)
         self._scratch = scratch
         self._network = network or OneMachine(self._scratch)
         self._offer = Offer(system.hostname(), workers, takes_servers)
@@ -99,6 +105,7 @@ class Supervisor:
                     self._look(now)
                     next_look = now + (LOOK_SECONDS if now < self._quiet_at else QUIET_LOOK_SECONDS)
         finally:
+            self.examiners.close()
             self._launcher.close()
             self.board.close()
             shutil.rmtree(self._scratch, ignore_errors=True)
@@ -137,6 +144,12 @@ class Supervisor:
                 self._store(message)
             case Forget(handle):
                 self._shared.pop(handle, None)
+            case Examine():
+                self.examiners.start(message, self.config.preload)
+            case Peek(number, id) if id in self._children:
+                self._launcher.peek(id, lambda text: self.line.send(Reply(number, text.encode())))
+            case Peek(number):
+                self.line.send(Reply(number))
             case Configure():
                 self._configure(message)
 
@@ -203,6 +216,7 @@ class Supervisor:
         if now >= self._leave_at:
             for id in list(self._children):
                 self._launcher.kill(id, "was evicted with its host", evicted=True)
+        self.examiners.look(now)
         self._launcher.look(now)
 
     def _store(self, store: Store) -> None:

@@ -2,7 +2,10 @@
 
 import os
 import socket
+import sys
 import threading
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
 
 from workers.birth import Birth
@@ -36,6 +39,12 @@ class Threads:
         if (birth := self._births.get(id)) is not None and birth.to_coordinator is not None:
             with suppress(OSError):
                 birth.to_coordinator.shutdown(socket.SHUT_RD)
+
+    def peek(self, id: int, answer: Callable[[str], object]) -> None:
+        worker = self._workers.get(id)
+        frame = sys._current_frames().get(worker.thread) if worker else None
+        lines = reversed(traceback.format_stack(frame)) if frame else None
+        answer("Stack (most recent call first):\n" + "".join(lines) if lines else "")
 
     def look(self, now: float) -> None:
         pass

@@ -6,6 +6,7 @@ from pickle import PickleBuffer
 from typing import Any
 
 from workers.errors import SerializationError
+from workers.wire.messages import check_size
 from workers.wire.tensors import reduce_tensor
 
 Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -32,6 +33,7 @@ def _reduce_numpy(array: Any, *, writable: bool = True) -> Reduction | None:
     dtype, flags = array.dtype, array.flags
     if dtype.hasobject or not array.nbytes:
         return None
+    check_size(array.nbytes)  # before a copy is tried
     # Pickle would keep a buffer read-only, but the receiver's copy is its own to change.
     if (writable and not flags.writeable) or not flags.forc:
         array = array.copy()

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from workers.errors import SerializationError
 from workers.wire.memory import Block, Descriptor
 
 MAX_MESSAGE_BYTES = 256 * 2**30  # a model of 100 billion parameters in bfloat16 fits
@@ -28,6 +29,14 @@ Payload = bytes | Parcel
 
 def payload_size(payload: Payload) -> int:
     return len(payload) if isinstance(payload, bytes) else payload.block.size
+
+
+def check_size(size: int) -> None:
+    if size > MAX_MESSAGE_BYTES:
+        raise SerializationError(
+            f"the value takes {size:,} bytes, and one message holds at most "
+            f"{MAX_MESSAGE_BYTES:,}. Send it in parts, or shard it with `variable`."
+        )
 
 
 class Failure(Struct, eq=False):
@@ -177,6 +186,7 @@ class Start(Message):
     setup: Payload | None
     async_backend: str
     log_level: int
+    is_traced: bool = False
 
 
 class Install(Message):
@@ -277,6 +287,7 @@ class Ran(Message):
     failure: Failure | None = None
     readings: list[Reading] = []
     is_poisoned: bool = False  # the process is of no further use
+    marks: list[float] = []  # if traced: the worker's clock as each closure began, and at the end
 
 
 class Meet(Message):
@@ -361,6 +372,23 @@ class Settled(Message):
     """These closures will not be retried, so their writes need not be remembered."""
 
     closures: list[int]
+
+
+# Coordinator to supervisor, for people to read
+
+
+class Examine(Request):
+    """Describe the host. The supervisor fills in the versions of the modules it has `loaded`."""
+
+    seconds: float
+    probes: dict[str, bytes]
+    loaded: dict[str, str] = {}
+
+
+class Peek(Request):
+    """Ask for a worker's Python stack, as text."""
+
+    id: int
 
 
 # Server to its callers

@@ -15,7 +15,7 @@ import cloudpickle
 from workers.errors import SerializationError
 from workers.wire import memory
 from workers.wire.arrays import reduce_array
-from workers.wire.messages import MAX_MESSAGE_BYTES, Parcel, Payload
+from workers.wire.messages import Parcel, Payload, check_size
 
 MIN_OUT_OF_BAND_BYTES = 32 * 1024
 MAX_INLINE_BYTES = 256 * 1024
@@ -58,11 +58,7 @@ def pack(
         return data
     pieces.insert(0, memoryview(data))
     sizes = [len(piece) for piece in pieces]
-    if (size := memory.offsets(sizes)[-1]) > MAX_MESSAGE_BYTES:
-        raise SerializationError(
-            f"the value takes {size:,} bytes, and one message holds at most "
-            f"{MAX_MESSAGE_BYTES:,}. Send it in parts, or shard it with `variable`."
-        )
+    check_size(memory.offsets(sizes)[-1])
     if buffers is Buffers.BORROW:
         return Parcel(sizes, memory.borrowed_block(pieces))
     shared, pooled = buffers is not Buffers.KEEP, buffers is Buffers.COPY

@@ -3,10 +3,11 @@
 import os
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pickle import dumps, loads
 from types import CoroutineType
+from typing import TypeVar
 
 from workers import gpus
 from workers.birth import Birth
@@ -37,6 +38,8 @@ from workers.worker.gate import Gate
 from workers.worker.mailbox import Mailbox
 from workers.worker.residents import Broken, BuildFailed, Resident
 from workers.worker.talk import Inbox
+
+T = TypeVar("T")
 
 _SMALL = frozenset({type(None), bool, float})
 
@@ -153,6 +156,8 @@ class Worker:
         self.birth.slate.end()
         self.inbox.finish(run.batch)
         self._ticket, ran.seconds = 0, self._now() - began
+        if ran.marks:
+            ran.marks.append(self._now())
         run.calls = []  # large arguments are back in their pool by the time the answer is read
         self.mailbox.send(ran)
 
@@ -162,7 +167,8 @@ class Worker:
         values = ran.values
         value: Payload | None = None
         key = None
-        for claimed, (_, _, function, payload) in enumerate(run.calls, ticket(run.batch, 0)):
+        calls = _marked(run.calls, ran.marks, self._now) if self.start.is_traced else run.calls
+        for claimed, (_, _, function, payload) in enumerate(calls, ticket(run.batch, 0)):
             words[LOADING] = claimed
             if not claim(claimed, value):  # type: ignore[arg-type]
                 return
@@ -233,6 +239,8 @@ class Worker:
             while frames is not None and frames.tb_frame.f_globals is globals():
                 frames = frames.tb_next
             BaseException.with_traceback(error, frames)
+            if isinstance(error, ModuleNotFoundError):
+                error.add_note(f"Host {self.birth.host} lacks that module. Install it there.")
             ran.ending, ran.failure = Ending.RAISED, failures.capture(error)
             ran.is_poisoned = gpus.is_poisoned()
 
@@ -254,3 +262,9 @@ class Worker:
             f"the closure could not be unpickled on host {self.birth.host}: "
             f"{type(error).__name__}: {error}." + (remedy if isinstance(error, ImportError) else "")
         )
+
+
+def _marked(calls: Iterable[T], marks: list[float], now: Callable[[], float]) -> Iterator[T]:
+    for call in calls:
+        marks.append(now())
+        yield call

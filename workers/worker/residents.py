@@ -12,6 +12,7 @@ from workers.errors import SerializationError
 from workers.slate import STORES
 from workers.wire.messages import Failure, Load, Store
 from workers.wire.serialization import unpack
+from workers.wire.tensors import watching
 from workers.worker.context import WorkerInfo, here
 
 if TYPE_CHECKING:
@@ -81,12 +82,16 @@ class SharedValue(Resident):
     """The host's copy, which the supervisor keeps. It counts its changes on the slate."""
 
     _stores = _version = -1
+    _was_written: Callable[[], bool] | None = None
 
     def get(self) -> Any:
+        if self._was_written is not None and self._was_written():
+            self._stores = self._version = -1  # a closure changed a tensor, so load it afresh
         if (stores := self.worker.birth.slate.words[STORES]) != self._stores:
             answer = self._ask()
             if answer.value is not None:
-                self._value = unpack(answer.value, read_only=True)
+                with watching() as self._was_written:
+                    self._value = unpack(answer.value, read_only=True)
             self._stores, self._version = stores, answer.version
         return self._value
 
