@@ -1,0 +1,39 @@
+"""Hosted classes and steps, apart from the tests so that workers import them quickly."""
+
+import os
+import signal
+
+from coordinator import current, read_only
+
+
+class Journal:
+    def __init__(self):
+        self.entries = []
+
+    def add(self, entry):
+        self.entries.append(entry)
+        return len(self.entries)
+
+    def clear(self):
+        self.entries = []
+
+    def run(self, fn, *args):
+        return fn(*args)
+
+    @read_only
+    def look(self, fn, *args):
+        return fn(*args)
+
+    @read_only
+    def read(self):
+        return self.entries
+
+
+def die_once(times=1):
+    if current().attempt < times:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def numbered(shard, sizes):
+    for at in range(sizes[shard.index]):
+        yield shard.index, at
