@@ -63,8 +63,8 @@ def test_workers_get_what_ray_assigns_follow_resize_and_are_released(nodes, conn
         return tuple(ray.available_resources().get(kind, 0) for kind in ("CPU", "GPU"))
 
     tls = tls_folder(tmp_path / "tls")
-    cluster = coordinator.RayCluster(resources_per_worker={"CPU": 2, "GPU": 1}, tls=tls)
-    with coordinator.Coordinator(2, cluster=cluster) as c:
+    cluster = coordinator.RayCluster(resources_per_worker={"CPU": 2}, tls=tls)
+    with coordinator.Coordinator(2, cluster=cluster, gpus_per_worker=1) as c:
         assert c.schedule(assigned).fetch() in [("0", "2"), ("1", "2")]
         assert c.schedule(lambda journal: journal.add(1), c.host(Journal)).fetch() == [1]
         assert node_of(nodes, c.statistics().servers[0].pid) is nodes.head_node
