@@ -187,7 +187,7 @@ def test_a_damaged_checkpoint_is_passed_over_but_never_for_a_fresh_start(start, 
     with pytest.warns(RuntimeWarning):
         assert run.saves.restore() == {"step": 0}
     next(Path(saved[0].path).rglob("*.safetensors")).write_bytes(b"cut short")
-    with pytest.raises(CheckpointError), pytest.warns(RuntimeWarning):
+    with pytest.raises(CheckpointError, match="every checkpoint"):
         run.saves.restore()
 
 
