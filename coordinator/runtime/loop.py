@@ -21,7 +21,7 @@ from coordinator.logs import log, logger
 from coordinator.runtime.output import warn_if_stuck
 from coordinator.runtime.peers import Peers
 from workers.cancellation import CancellationManager
-from workers.wire import memory
+from workers.wire import segments
 from workers.wire.messages import Configure
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Runtime:
             finally:
                 self._end()
                 await self.cluster.aclose()
-                memory.empty_pool()
+                segments.empty_pool()
 
     def submit(self, closure: Closure) -> bool:
         """Queue a closure if that can be done now, and send it if a worker is waiting."""

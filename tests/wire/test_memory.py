@@ -11,7 +11,7 @@ import pytest
 
 from coordinator import SerializationError, current
 from tests.support import run_script
-from workers.wire import memory
+from workers.wire import segments
 from workers.wire.messages import MAX_MESSAGE_BYTES
 
 SIZE = 100_000
@@ -42,7 +42,7 @@ def test_a_fetched_array_is_never_changed_by_later_work_and_takes_no_descriptor_
     for i in range(10):
         c.schedule(np.full, SIZE, -i).fetch()
     assert [(each.min(), each.max()) for each in kept] == [(i or 1000,) * 2 for i in range(400)]
-    assert psutil.Process().num_fds() - before <= 2 * memory.MAX_OPEN_SEGMENTS + 10
+    assert psutil.Process().num_fds() - before <= 2 * segments.MAX_OPEN_SEGMENTS + 10
 
 
 def test_an_argument_that_a_worker_keeps_is_never_changed_by_later_ones(start):
@@ -69,10 +69,10 @@ def test_writing_to_an_argument_reaches_neither_a_retry_nor_a_later_closure(star
 
 def test_segments_are_reused(start):
     c = start(1)
-    memory.empty_pool()
+    segments.empty_pool()
     for i in range(20):
         assert c.schedule(np.max, np.full(SIZE, i)).fetch() == i
-    assert 1 <= len(memory._pool) <= 2
+    assert 1 <= len(segments._pool) <= 2
 
 
 def test_a_forked_child_keeps_its_view_when_the_parent_drops_the_array(tmp_path):

@@ -37,10 +37,12 @@ from workers.wire.messages import (
     Stored,
 )
 from workers.wire.network import Network, OneMachine
+from workers.wire.segments import Descriptor
 from workers.wire.switchboard import Line
 
-# A batch that is seen at two looks in a row is slow, and is sealed.
-LOOK_SECONDS = 0.01
+# A batch is slow, and is sealed, if one closure lasts from a look to the next, or the whole of
+# it lasts for so many looks.
+LOOK_SECONDS, LOOKS_AT_A_BATCH = 0.01, 5
 QUIET_LOOK_SECONDS, QUIET_AFTER_SECONDS = 0.05, 1.0
 
 
@@ -62,6 +64,7 @@ class _Child:
     line: Line
     last_claim: int = 0
     last_watched: int = 0
+    looks: int = 0  # at that batch, after the first
     reported: int = 0  # the last batch whose running closure the coordinator has heard of
 
 
@@ -186,7 +189,7 @@ class Supervisor:
         spawn.workers = self._offer.workers or spawn.workers
         pid = self._launcher.launch(birth, spawn)
         self._children[spawn.id] = _Child(slate, line)
-        self.line.send(Spawned(spawn.id, pid, memory.Descriptor(far.detach()) if far else None))
+        self.line.send(Spawned(spawn.id, pid, Descriptor(far.detach()) if far else None))
         self._quiet_at = self._system.now() + QUIET_AFTER_SECONDS
 
     def _recall(self, id: int, batch: int, position: int) -> None:
@@ -202,7 +205,9 @@ class Supervisor:
             claimed, watched = child.slate.words[CLAIM], child.slate.words[WATCHED]
             if claimed != child.last_claim or watched:
                 self._quiet_at = now + QUIET_AFTER_SECONDS
-            if watched == child.last_watched and watched > child.reported:
+            child.looks = child.looks + 1 if watched == child.last_watched else 0
+            is_slow = child.looks >= (1 if claimed == child.last_claim else LOOKS_AT_A_BATCH)
+            if is_slow and watched > child.reported:
                 claim = child.slate.seal(watched)
                 self.line.send(Sealed(id, claim))
                 if not claim.loading:  # or its time-out has yet to start

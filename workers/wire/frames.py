@@ -14,8 +14,9 @@ from typing import Any
 import msgspec
 
 from workers.wire import memory
-from workers.wire.memory import Block, Descriptor
+from workers.wire.memory import Block
 from workers.wire.messages import MAX_MESSAGE_BYTES, Message
+from workers.wire.segments import Descriptor
 
 MAX_ENVELOPE_BYTES = 64 * 2**20  # anything large travels in blocks
 # The last two: a size that is within the limits may still be more than this machine can hold.

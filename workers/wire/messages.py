@@ -10,7 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from workers.errors import SerializationError
-from workers.wire.memory import Block, Descriptor
+from workers.wire.memory import Block
+from workers.wire.segments import Descriptor
 
 MAX_MESSAGE_BYTES = 256 * 2**30  # a model of 100 billion parameters in bfloat16 fits
 MAX_BATCH = 1024

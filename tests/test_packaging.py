@@ -1,0 +1,65 @@
+"""The package as users get it: installed elsewhere, with the checkout out of reach."""
+
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+from tests.training.test_digits import run_example
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+TYPED = """
+import coordinator
+
+def plain() -> int: return 1
+async def asynchronous() -> str: return ""
+
+with coordinator.Coordinator() as c:
+    reveal_type(c.schedule(plain).fetch())
+    reveal_type(c.schedule(asynchronous, timeout=1).fetch())
+    reveal_type(c.fetch([c.schedule(plain)]))
+
+async def main() -> None:
+    async with coordinator.open_coordinator(2, grace=1) as a:
+        reveal_type(await (await a.schedule(plain)).fetch())
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_the_example_and_carries_its_types(tmp_path, source):
+    run(sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "venv")
+    python = venv / "bin/python"
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+        (target,) = tmp_path.glob("*.whl")
+    else:
+        target = f"closure-coordinator @ git+{ROOT.resolve().as_uri()}"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", target)
+    # The example's own needs are large, so they are borrowed. That does not bring the checkout.
+    packages = Path(sysconfig.get_path("purelib", vars={"base": venv}))
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+
+    found = run(python, "-c", "import coordinator; print(coordinator.__file__)", cwd=tmp_path)
+    assert Path(found.strip()).is_relative_to(venv)
+    run_example(tmp_path, python, shutil.copy(ROOT / "examples/digits.py", tmp_path))
+    assert "ckpt" in run(venv / "bin/coordinator", "checkpoints", "verify", tmp_path / "run")
+
+    if source == "wheel":
+        (tmp_path / "typed.py").write_text(TYPED)
+        said = run(python, "-m", "mypy", "--strict", "typed.py", cwd=tmp_path).replace(
+            "builtins.", ""
+        )
+        revealed = [line.split('"')[1] for line in said.splitlines() if "Revealed" in line]
+        assert revealed == ["int", "str", "list[int]", "int"]
