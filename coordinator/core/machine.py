@@ -136,12 +136,15 @@ class Machine:
 
     # Consequences
 
-    def advance(self, now: float) -> None:
-        """Draw every conclusion that the events so far allow."""
+    def advance(self, now: float, has_listened: bool = True) -> None:
+        """Draw every conclusion that the events so far allow.
+
+        A deadline passes only if the caller `has_listened`: the answer may be waiting unread.
+        """
         if self.is_finished:
             return
         queue = self.queue
-        if now >= self.effects.deadline:
+        if has_listened and now >= self.effects.deadline:
             self._tick(now)
         if self.losses.unconfirmed:
             self.losses.resolve(now)

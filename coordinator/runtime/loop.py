@@ -113,7 +113,7 @@ class Runtime:
             with self.lock:
                 self.peers.now = self._clock()
                 result = job()
-            self._turn([])
+            self._turn([], has_listened=False)
             self.board.ring()  # the loop may be asleep until a later deadline
             return result
         outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
@@ -157,13 +157,13 @@ class Runtime:
                     break
                 self._turn(jobs)
 
-    def _turn(self, jobs: list[Callable[[], object]]) -> None:
+    def _turn(self, jobs: list[Callable[[], object]], has_listened: bool = True) -> None:
         effects = self.effects
         with self.lock:
             self.peers.now = now = self._clock()
             for job in jobs:
                 job()
-            self.machine.advance(now)
+            self.machine.advance(now, has_listened)
             self.peers.send_all()
             events, effects.events = effects.events, []
             calls, effects.calls = effects.calls, []

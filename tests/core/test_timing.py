@@ -99,3 +99,12 @@ async def test_failed_starts_back_off_before_the_error(autojump_clock):
     with takes(1.5, 3), pytest.raises(WorkerStartError, match="on purpose"):
         async with simulated(setup=lambda worker: fail()):
             pass
+
+
+async def test_a_result_that_came_while_the_loop_was_held_up_is_read_first(autojump_clock):
+    async with simulated() as (c, cluster):
+        value = await c.schedule(sleep, 0.5, timeout=1)
+        await trio.sleep(0.3)
+        cluster.stall(5)
+        c.resize(1)  # enters the core before the loop has had its turn
+        assert await value.fetch() == 0

@@ -17,7 +17,7 @@ from workers.wire import memory
 from workers.wire.arrays import reduce_array
 from workers.wire.messages import Parcel, Payload, check_size
 
-MIN_OUT_OF_BAND_BYTES = 32 * 1024
+MIN_OUT_OF_BAND_BYTES = 64 * 1024  # anything smaller arrives in one read with its message
 MAX_INLINE_BYTES = 256 * 1024
 
 # Immutable, small, and the same to pickle as to cloudpickle.

@@ -1,7 +1,7 @@
 """`current()`: what a closure can know and ask for."""
 
 import threading
-from collections import Counter
+from collections import defaultdict
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,12 +32,20 @@ class Context:
     def __init__(self, worker: "Worker", ticket: int, closure: int, attempt: int) -> None:
         self.worker: WorkerInfo = worker.info
         self.attempt: int = attempt  # 0, and one more after each lost worker
-        self.cancellation = CancellationManager()
         self._worker = worker
         self._ticket = ticket
         self._closure = closure
-        self._writes: Counter[int] = Counter()
+        self._writes: defaultdict[int, int] = defaultdict(int)
         self._records: dict[int, Records] = {}
+
+    @property
+    def cancellation(self) -> CancellationManager:
+        """Cancelled when this attempt is, shielded or not."""
+        # Made on demand; `setdefault` is atomic against the signal handler.
+        manager: CancellationManager = vars(self).get("_manager") or vars(self).setdefault(
+            "_manager", CancellationManager()
+        )
+        return manager
 
     def shield(self) -> AbstractContextManager[None]:
         """Put off `Interrupted` until the block ends. The kill after `grace` is not put off."""
