@@ -73,7 +73,8 @@ class Dispatcher:
             return self._start_gang(placement.gang, now)
         # The worker that finished last is the one with a warm cache.
         worker = next(reversed(self._fleet.idle.values()))
-        share = -(-self._queue.queued // len(self._fleet.workers))
+        # Half a fair share, so that batches shrink as the queue ends and all finish together.
+        share = -(-self._queue.queued // (2 * len(self._fleet.workers)))
         run = self._send(worker, self._queue.get(head, worker.id, min(share, MAX_BATCH)))
         if isinstance(placement, Exchange):
             run.role = Terms(placement.feeds, placement.fetches)

@@ -9,12 +9,14 @@ from workers.wire.messages import Claim, Ending, Kill, Prepared, Recall, Run, Se
 def batch_of(count, workers=1, **options):
     """A world in which one worker has `count` closures in hand."""
     world, pace = World(1, ready=False), paced(count)
-    closures = [world.put(pace=pace, **options) for _ in range(count)]
+    closures = [world.put(pace=pace, **options) for _ in range(2 * count)]
     world.start_workers()
+    for surplus in closures[count:]:  # a worker takes at most half of the queue
+        world.cancel(surplus)
     world.machine.resize(workers, world.now)
     world.advance()
     world.start_workers()
-    return world, world.workers[0], closures
+    return world, world.workers[0], closures[:count]
 
 
 def test_batches_double_while_calls_are_short_and_shrink_when_they_are_not():

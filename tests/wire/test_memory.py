@@ -12,6 +12,7 @@ import pytest
 from coordinator import SerializationError, current
 from tests.support import run_script
 from workers.wire import segments
+from workers.wire.copying import MIN_SPLIT_BYTES
 from workers.wire.messages import MAX_MESSAGE_BYTES
 
 SIZE = 100_000
@@ -65,6 +66,13 @@ def test_writing_to_an_argument_reaches_neither_a_retry_nor_a_later_closure(star
     c = start(1)
     seen = [c.schedule(scribble, np.full(SIZE, i), i == 3).fetch() for i in range(6)]
     assert seen == [(i, i) for i in range(6)]
+
+
+def test_an_array_that_two_threads_copy_arrives_whole(start):
+    c = start(1)
+    for i in range(3):  # the first fills a fresh segment; the others reuse it
+        array = np.random.default_rng(i).integers(0, 256, MIN_SPLIT_BYTES + 1, "u1")
+        np.testing.assert_array_equal(c.schedule(np.invert, array).fetch(), ~array)
 
 
 def test_segments_are_reused(start):

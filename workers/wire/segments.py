@@ -13,6 +13,8 @@ import os
 import threading
 import weakref
 
+from workers.wire.copying import copy
+
 MAX_OPEN_SEGMENTS = 128  # each takes descriptors; beyond this, blocks use private memory
 MAX_POOLED_SEGMENTS = 32  # to send in; as many of other processes' stay mapped
 MAX_POOLED_BYTES = 4 * 2**30
@@ -41,7 +43,8 @@ class Segment(Descriptor):
 
     def write(self, start: int, piece: memoryview) -> None:
         if self._mapping is not None:
-            self._mapping[start : start + len(piece)] = piece
+            target = memoryview(self._mapping)[start : start + len(piece)]
+            copy(target, piece, keep_alive=self._owner and self._owner())
             return
         written = 0  # fresh pages fill faster this way than through a mapping
         while written < len(piece):
