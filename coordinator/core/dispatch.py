@@ -37,7 +37,7 @@ from workers.wire.messages import (
     Terms,
 )
 
-BATCH_SECONDS = 0.02  # long enough to hide a round trip, short enough not to be sealed
+BATCH_SECONDS = 0.04  # long enough to hide a round trip, short enough not to be sealed
 
 
 class Dispatcher:

@@ -29,9 +29,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# A loop with a thread to itself waits this long for the next message before going back to the
-# event loop, whose turn costs as much as a round trip to a worker.
-LINGER_SECONDS, MAX_LINGER_SECONDS = 0.002, 0.05
+# A turn of the event loop costs as much as a round trip to a worker. So with a thread to itself,
+# the loop waits on the links directly: briefly for the caller, and longer for a running batch.
+LINGER_SECONDS, MAX_LINGER_SECONDS = 0.002, 0.1
 
 
 class Runtime:
@@ -153,7 +153,8 @@ class Runtime:
             self._turn(board.wait(0))
             until = self.now + MAX_LINGER_SECONDS
             while self.has_own_thread and self.now < until and not machine.is_finished:
-                if not (jobs := board.wait(LINGER_SECONDS)):
+                patience = until - self.now if machine.queue.inflight else LINGER_SECONDS
+                if not (jobs := board.wait(min(patience, self.effects.deadline - self.now))):
                     break
                 self._turn(jobs)
 

@@ -42,7 +42,7 @@ from workers.wire.switchboard import Line
 
 # A batch is slow, and is sealed, if one closure lasts from a look to the next, or the whole of
 # it lasts for so many looks.
-LOOK_SECONDS, LOOKS_AT_A_BATCH = 0.01, 5
+LOOK_SECONDS, LOOKS_AT_A_BATCH = 0.02, 5
 QUIET_LOOK_SECONDS, QUIET_AFTER_SECONDS = 0.05, 1.0
 
 
