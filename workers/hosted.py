@@ -87,7 +87,14 @@ class Hosted(ServedHandle):
             return (await self._caller.call([call]))[0]
 
         def method(*args: Any, **kwargs: Any) -> Any:
-            return self._caller.run(result(Call(self._remote, name, (args, kwargs))))
+            try:
+                return self._caller.run(result(Call(self._remote, name, (args, kwargs))))
+            except RuntimeError as error:
+                # Python's wrapper for a StopIteration that leaves a coroutine. A server's own
+                # errors have a note that says where they were raised.
+                if isinstance(error.__cause__, StopIteration) and not hasattr(error, "__notes__"):
+                    raise error.__cause__ from None
+                raise
 
         return method
 

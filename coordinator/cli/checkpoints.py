@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from coordinator.observing.text import printable
 from workers.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -29,12 +30,12 @@ def list_(path: str) -> None:
         found = folder.list()
     skipped = [warning for warning in caught if warning.category is RuntimeWarning]
     for warning in skipped:
-        click.echo(_printable(f"Warning: {warning.message}"), err=True)
+        click.echo(printable(f"Warning: {warning.message}"), err=True)
     if not found:
         raise _failure(f"no {'readable ' if skipped else ''}checkpoints in {folder.location}")
     click.echo(f"{'NUMBER':>6}  {'SAVED (UTC)':19}  {'SIZE':>9}  META")
     for each in found:
-        meta = _printable(json.dumps(each.meta, ensure_ascii=False))
+        meta = printable(json.dumps(each.meta, ensure_ascii=False))
         click.echo(
             f"{each.number:6}  {each.time:%Y-%m-%d %H:%M:%S}  {decimal(each.size):>9}  {meta}"
         )
@@ -49,7 +50,7 @@ def verify(path: str) -> None:
     if not verdicts:
         raise _failure(f"no checkpoints in {folder.location}")
     for verdict in verdicts:
-        click.echo(_printable(f"{verdict.path}: {verdict.problem or 'ok'}"))
+        click.echo(printable(f"{verdict.path}: {verdict.problem or 'ok'}"))
     if failed := sum(verdict.problem is not None for verdict in verdicts):
         raise _failure(f"{failed} of {len(verdicts)} checkpoints cannot be restored")
 
@@ -65,9 +66,4 @@ def _opened(path: str) -> Iterator["Folder"]:
 
 
 def _failure(text: str) -> click.ClickException:
-    return click.ClickException(_printable(text))
-
-
-def _printable(text: str) -> str:
-    """Spells out control characters, so that a path or metadata cannot drive the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return click.ClickException(printable(text))

@@ -46,6 +46,8 @@ def test_an_exception_in_a_method_reaches_the_caller_as_itself(c):
     for call in (journal.run, lambda *args: c.schedule(lambda: journal.run(*args)).fetch()):
         with pytest.raises(KeyError, match=r"gone[\s\S]*Journal.run, on the server"):
             call(fail, KeyError("gone"))
+    with pytest.raises(StopIteration):
+        journal.run(next, iter([]))
     assert journal.add("still here") == 1
 
 

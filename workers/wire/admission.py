@@ -8,9 +8,7 @@ Fields go by name here, so that ends of different versions can still tell each o
 """
 
 import functools
-import importlib.metadata
 import platform
-import re
 import sys
 import zlib
 from contextlib import suppress
@@ -19,6 +17,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from workers.diagnostics.facts import packages
 from workers.wire import frames
 from workers.wire.handshake import Channel, Refused
 
@@ -97,12 +96,8 @@ def hear(channel: Channel, *expected: type[T]) -> T:
 @functools.cache
 def versions() -> Versions:
     shapes = sorted((kind.__name__, kind.__struct_fields__) for kind in frames.KINDS)
-    packages: dict[str, str] = {}
-    for distribution in importlib.metadata.distributions():
-        if "Name" in (about := distribution.metadata) and "Version" in about:
-            packages.setdefault(re.sub(r"[-_.]+", "-", about["Name"]).lower(), about["Version"])
     return Versions(
         f"{REVISION}.{zlib.crc32(repr(shapes).encode()):08x}",
         f"{platform.python_implementation()} {sys.version_info.major}.{sys.version_info.minor}",
-        packages,
+        packages(),
     )
