@@ -38,6 +38,7 @@ from workers.wire.messages import (
 )
 
 BATCH_SECONDS = 0.04  # long enough to hide a round trip, short enough not to be sealed
+SMALLEST_BATCH_DIVISOR = 12  # about 3 ms of work
 
 
 class Dispatcher:
@@ -73,9 +74,11 @@ class Dispatcher:
             return self._start_gang(placement.gang, now)
         # The worker that finished last is the one with a warm cache.
         worker = next(reversed(self._fleet.idle.values()))
-        # Half a fair share, so that batches shrink as the queue ends and all finish together.
+        # Half a fair share, so that batches shrink as the queue ends and all finish together;
+        # but not so little that the round trip costs more than finishing apart would.
         share = -(-self._queue.queued // (2 * len(self._fleet.workers)))
-        run = self._send(worker, self._queue.get(head, worker.id, min(share, MAX_BATCH)))
+        most = min(max(share, head.function.pace.batch // SMALLEST_BATCH_DIVISOR), MAX_BATCH)
+        run = self._send(worker, self._queue.get(head, worker.id, most))
         if isinstance(placement, Exchange):
             run.role = Terms(placement.feeds, placement.fetches)
             self.talk.deliver(worker, placement.fed)
