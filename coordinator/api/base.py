@@ -100,7 +100,7 @@ class BaseCoordinator:
         if async_backend not in (None, "asyncio", "trio"):
             raise ValueError(f"`async_backend` must be 'asyncio' or 'trio', not {async_backend!r}")
         modules = [preload] if isinstance(preload, str) else list(preload)
-        if not all(isinstance(module, str) for module in modules):
+        if not all(isinstance(module, str) and module.isprintable() for module in modules):
             raise TypeError("`preload` takes the names of modules, such as ['torch']")
         settings = Settings(
             workers=workers,

@@ -2,12 +2,15 @@
 
 import numbers
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from coordinator.core.closure import Options
 
 DEFAULT_OPTIONS = Options()
+
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def count(name: str, value: Any, least: int = 0) -> int:
@@ -54,7 +57,7 @@ def environment(env: Any) -> dict[str, str]:
     for name, value in env.items():
         is_name = isinstance(name, str) and name and "=" not in name
         is_value = isinstance(value, str | numbers.Real | os.PathLike)
-        if not (is_name and is_value) or "\0" in f"{name}{value}":
+        if not (is_name and is_value) or _NOT_TEXT.search(f"{name}{value}"):
             raise ValueError(f"`env` cannot set {name!r} to {value!r}; give names and text")
     return {name: str(value) for name, value in env.items()}
 

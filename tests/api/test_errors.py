@@ -281,6 +281,7 @@ def test_bad_input_is_refused_at_once_and_nothing_is_queued(start):
         {"setup": "text"},
         {"preload": [os]},
         {"env": {"NAME": None}},
+        {"env": {"NAME": "\udc80"}},
         {"cluster": "ray"},
         {"gpus_per_worker": 1.5},
         {"wokers": 2},

@@ -43,6 +43,7 @@ def test_any_callable_is_a_closure(c):
         return x + 1
 
     fns = [
+        functools.cache(nested),
         nested,
         Adder(),
         Adder().__call__,
@@ -51,6 +52,14 @@ def test_any_callable_is_a_closure(c):
         (1).__add__,
     ]
     assert c.fetch([c.schedule(fn, 1) for fn in fns]) == [2] * len(fns)
+
+
+def test_a_cached_function_may_call_itself(start):
+    @functools.cache
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    assert start(0).schedule(fibonacci, 80).fetch() == 23416728348467685
 
 
 def test_many_tiny_closures_each_get_their_own_result(c):

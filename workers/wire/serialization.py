@@ -105,6 +105,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if type(value) is CodeType:
             return _load_code, (marshal.dumps(value),)
+        if type(value) is _CACHED and (value.__module__ == "__main__" or "<" in value.__qualname__):
+            return _cached, (value.__wrapped__, value.cache_parameters())  # no name would find it
         if (reduction := reduce_array(value)) is not None:
             return reduction
         reduced = super().reducer_override(value)
@@ -123,6 +125,10 @@ def _load_code(data: bytes) -> CodeType:
     return code
 
 
+def _cached(fn: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(fn)
+
+
 def _fill_class(cls: type, how: tuple[Callable[[type, object], None], object]) -> None:
     # When a class that was sent by value comes home, cloudpickle would overwrite the user's
     # methods with copies that no longer see the user's globals.
@@ -132,5 +138,6 @@ def _fill_class(cls: type, how: tuple[Callable[[type, object], None], object]) -
         fill(cls, state)
 
 
+_CACHED: Any = type(_load_code)
 _own_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _copied_classes: weakref.WeakSet[type] = weakref.WeakSet()
