@@ -45,7 +45,7 @@ def test_an_install_runs_the_example_and_carries_its_types(tmp_path, source):
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         (target,) = tmp_path.glob("*.whl")
     else:
-        target = f"closure-coordinator @ git+{ROOT.resolve().as_uri()}"
+        target = f"git+{ROOT.resolve().as_uri()}"
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", target)
     # The example's own needs are large, so they are borrowed. That does not bring the checkout.
     packages = Path(sysconfig.get_path("purelib", vars={"base": venv}))
