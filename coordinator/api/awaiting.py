@@ -1,6 +1,6 @@
 """`open_coordinator`, for trio and asyncio. Each method does what `Coordinator`'s does."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
@@ -9,7 +9,7 @@ import sniffio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from coordinator.api import checks, streams
-from coordinator.api.base import BaseCoordinator, ScheduleOptions
+from coordinator.api.base import BaseCoordinator, Keywords, ScheduleOptions
 from coordinator.api.checks import DEFAULT_OPTIONS
 from coordinator.api.handles import Shared
 from coordinator.api.modes import Awaiting
@@ -23,7 +23,6 @@ from workers.variable import Variable
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Keywords = Mapping[str, Any] | None
 
 YIELD_EVERY = 256  # a turn of the event loop costs as much as ten calls of `schedule`
 

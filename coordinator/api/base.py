@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from workers.worker.datasets import Shard
 
 T = TypeVar("T")
+Keywords = Mapping[str, Any] | None
 
 
 class ScheduleOptions(TypedDict, total=False):

@@ -2,11 +2,11 @@
 
 import atexit
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from coordinator.api import checks, streams
-from coordinator.api.base import BaseCoordinator, ScheduleOptions
+from coordinator.api.base import BaseCoordinator, Keywords, ScheduleOptions
 from coordinator.api.checks import DEFAULT_OPTIONS
 from coordinator.api.handles import Shared
 from coordinator.api.modes import Blocking
@@ -20,7 +20,6 @@ from workers.modes import drive
 from workers.variable import Variable
 
 T = TypeVar("T")
-Keywords = Mapping[str, Any] | None
 
 
 class Coordinator(BaseCoordinator):

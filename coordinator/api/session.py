@@ -260,7 +260,7 @@ class Session:
                 with self.runtime.lock:
                     if queue.error is failure:
                         queue.report(queue.reports)
-                self.runtime.post(lambda: None)  # others may be waiting for that report
+                self.runtime.nudge()  # others may be waiting for that report
                 raise failures.rebuild(failure)
         elif in_time:
             cause = "" if failure is None else f" because of {failures.summary(failure)}"
@@ -299,7 +299,7 @@ class Session:
         with self.runtime.lock:
             failure = self.queue.report(since)
         if failure is not None:
-            self.runtime.post(lambda: None)  # others may be waiting for this report
+            self.runtime.nudge()  # others may be waiting for this report
             raise failures.rebuild(failure)
 
     def _check_can_wait(self) -> None:

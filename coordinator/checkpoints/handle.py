@@ -134,7 +134,7 @@ async def _holding(session: Session, state: State) -> AsyncIterator[None]:
     finally:
         _release(session)
         state.is_checkpointing = False
-        session.runtime.post(lambda: None)  # another may be waiting for its turn
+        session.runtime.nudge()  # another may be waiting for its turn
 
 
 def _release(session: Session) -> None:

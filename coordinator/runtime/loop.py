@@ -107,6 +107,10 @@ class Runtime:
         if not self._has_ended:
             self.board.post(job)
 
+    def nudge(self) -> None:
+        """Have the loop look at its waiters again, after a change made outside a job."""
+        self.post(lambda: None)
+
     def call(self, job: Callable[[], T]) -> T:
         """Have the loop run `job` under the lock, and return its result."""
         if threading.get_ident() == self.thread:
