@@ -13,6 +13,7 @@ from coordinator.core.closure import QUEUED, Closure
 from coordinator.core.effects import Effects
 from coordinator.core.fleet import Fleet, Worker
 from coordinator.core.gangs import Gang, Gangs, Member
+from coordinator.core.outcomes import Outcomes
 from coordinator.core.queue import ClosureQueue
 from coordinator.core.settings import Settings
 from coordinator.core.shards import Loan
@@ -50,6 +51,7 @@ class Dispatcher:
         self._queue = queue
         self._fleet = fleet
         self.gangs = Gangs(effects, settings, queue, fleet, self._interrupt)
+        self.outcomes = Outcomes(queue, self.gangs)
         self.talk = Talk(fleet)
 
     # Out
@@ -170,38 +172,35 @@ class Dispatcher:
         del worker.closures[: len(values)]
         worker.position += len(values)
         if finished[0].failure is not None:  # it timed out, and then returned all the same
-            self.gangs.mark_cancelled(finished.pop(0), now)
+            self.outcomes.mark_cancelled(finished.pop(0), now)
             values = values[1:]
-        self.gangs.mark_finished(finished, values, now)
+        self.outcomes.mark_finished(finished, values, now)
         worker.timeout_at = math.inf
 
     def take_back(self, worker: Worker, keep: int, now: float) -> None:
         if rest := worker.closures[keep:]:
             del worker.closures[keep:]
-            self.gangs.put_back(rest, now)
+            self.outcomes.put_back(rest, now)
         if not (worker.is_doomed or any(map(self.must_stop, worker.closures))):
             worker.kill_at = math.inf
 
     def _ended(self, worker: Worker, ran: Ran, now: float) -> None:
         closure = worker.closures.pop(0)
         if closure.failure is not None or ran.ending == Ending.INTERRUPTED:
-            self.gangs.mark_cancelled(closure, now)
+            self.outcomes.mark_cancelled(closure, now)
         elif ran.failure is None:
             self._end_of_data(closure, now)
         else:
             where = f"Raised by {closure}, attempt {closure.attempt}, on {worker}."
             ran.failure.origin = f"{ran.failure.origin} {where}".lstrip()
-            self.gangs.mark_failed(closure, ran.failure, now)
+            self.outcomes.mark_failed(closure, ran.failure, now)
 
     def _end_of_data(self, closure: Closure, now: float) -> None:
         if closure.options.in_epoch:
             self._queue.mark_finished([closure], [None])
             return
         error = EndOfData(f"{closure} ran out of data. `next_epoch()` starts a dataset again.")
-        if isinstance(closure.placement, Member):
-            self.gangs.mark_failed(closure, failures.capture(error), now)
-        else:
-            self._queue.mark_failed(closure, failures.capture(error), gently=True)
+        self.outcomes.mark_failed(closure, failures.capture(error), now, gently=True)
 
     def _set_pace(self, worker: Worker, ran: Ran) -> None:
         """Batches at most double, and shrink at once when calls turn out slow or large."""

@@ -1,11 +1,10 @@
 """Gangs: closures that start together, meet in collectives, and settle or are retried together.
 
-Every attempt's outcome passes through `Gangs` on its way to the queue. A member's is held
-until all the members have ended; any other goes straight on.
+A member's outcome is held back from the queue until all the members have ended.
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from coordinator.core.closure import QUEUED, Closure
@@ -62,7 +61,7 @@ class Gangs:
         fleet: Fleet,
         interrupt: Callable[[Closure, float], None],
     ) -> None:
-        self.ended: dict[Closure, None] = {}  # members that wait for the rest of their gang
+        self.waiting: dict[Closure, None] = {}  # members that have ended before the rest
         self._effects = effects
         self._start_timeout = settings.start_timeout
         self._queue = queue
@@ -129,42 +128,32 @@ class Gangs:
                         self._fleet.tell(worker, Deliver(worker.batch, None, offer.value))
                 self._fleet.tell(worker, Deliver(worker.batch, None, None, problem))
 
-    # Outcomes, as the queue takes them
+    # Ending
 
-    def mark_finished(
-        self, closures: Sequence[Closure], values: Sequence[Payload], now: float
-    ) -> None:
-        if closures and isinstance(member := closures[0].placement, Member):
-            self._ended(member, values[0], now)
+    def ended(self, member: Member, outcome: Payload | Failure | None, now: float) -> None:
+        """With no `outcome`, it was stopped or never started."""
+        gang = member.gang
+        gang.outcomes[member.rank] = outcome
+        self.waiting[gang.members[member.rank]] = None
+        if len(gang.outcomes) == len(gang.members):
+            self._conclude(gang)
+        elif outcome is None or isinstance(outcome, Failure):
+            self._call_off(gang, now)
         else:
-            self._queue.mark_finished(closures, values)
+            self._conclude_meeting(gang)
 
-    def mark_failed(
-        self, closure: Closure, failure: Failure, now: float, *, is_final: bool = False
-    ) -> None:
-        if not isinstance(member := closure.placement, Member):
-            self._queue.mark_failed(closure, failure)
-            return
+    def failed(self, member: Member, failure: Failure, now: float, *, is_final: bool) -> None:
         gang = member.gang
         # Members that talk directly may fail only because a peer died, before we hear of that.
         is_final = is_final or not (gang.has_rendezvous or gang.is_called_off)
         gang.is_hopeless |= is_final
-        if is_final and self._queue.would_cancel_all(closure):
+        if is_final and self._queue.would_cancel_all(gang.members[member.rank]):
             self._queue.cancel_all(failure)
-        self._ended(member, failure, now)
+        self.ended(member, failure, now)
 
-    def mark_cancelled(self, closure: Closure, now: float) -> None:
-        if isinstance(member := closure.placement, Member):
-            self._ended(member, None, now)
-        else:
-            self._queue.mark_cancelled(closure)
-
-    def put_back(self, closures: Sequence[Closure], now: float, *, was_lost: bool = False) -> None:
-        if isinstance(member := closures[0].placement, Member):
-            member.gang.needs_retry |= was_lost or not member.gang.is_called_off
-            self._ended(member, None, now)
-        else:
-            self._queue.put_back(closures)
+    def put_back(self, member: Member, now: float, *, was_lost: bool) -> None:
+        member.gang.needs_retry |= was_lost or not member.gang.is_called_off
+        self.ended(member, None, now)
 
     def cancel(self, gang: Gang, now: float) -> None:
         gang.is_cancelled = True
@@ -180,22 +169,11 @@ class Gangs:
             for closure in gang.members:
                 self._interrupt(closure, now)
 
-    def _ended(self, member: Member, outcome: Payload | Failure | None, now: float) -> None:
-        gang = member.gang
-        gang.outcomes[member.rank] = outcome
-        self.ended[gang.members[member.rank]] = None
-        if len(gang.outcomes) == len(gang.members):
-            self._conclude(gang)
-        elif outcome is None or isinstance(outcome, Failure):
-            self._call_off(gang, now)
-        else:
-            self._conclude_meeting(gang)
-
     def _conclude(self, gang: Gang) -> None:
         members = gang.members
         outcomes = {members[rank]: outcome for rank, outcome in gang.outcomes.items()}
         for closure in members:
-            del self.ended[closure]
+            del self.waiting[closure]
         gang.outcomes, gang.meeting, gang.is_called_off = {}, {}, False
         is_wanted = not (gang.is_cancelled or self._queue.is_draining(members[0]))
         if gang.needs_retry and is_wanted and not gang.is_hopeless:

@@ -77,7 +77,7 @@ class Losses:
         self.unconfirmed.append(loss)
 
     def _judge(self, closure: Closure, loss: _Loss, now: float) -> None:
-        outcomes = self._dispatcher.gangs
+        outcomes = self._dispatcher.outcomes
         # A gang member that was called off may have died by itself, and then the gang is retried.
         was_put_down = loss.worker.was_killed and self._dispatcher.must_stop(closure)
         if closure.is_stopping or self._queue.is_draining(closure) or was_put_down:

@@ -122,7 +122,7 @@ class Machine:
         for held in (self.fleet.workers, self.fleet.idle, self.fleet.hosts, self.residents):
             held.clear()
         self.losses.unconfirmed.clear()
-        self.dispatcher.gangs.ended.clear()
+        self.dispatcher.gangs.waiting.clear()
         self.queue.is_recovering, self.is_finished = False, True
 
     def withdraw(self, closure: Closure) -> None:
@@ -284,4 +284,4 @@ class Machine:
     def _attempts(self) -> list[Closure]:
         workers = [*self.fleet.workers.values(), *(loss.worker for loss in self.losses.unconfirmed)]
         running = [closure for worker in workers for closure in worker.closures]
-        return [*running, *self.dispatcher.gangs.ended]
+        return [*running, *self.dispatcher.gangs.waiting]

@@ -115,7 +115,7 @@ class Servers:
         server.requests.pop(reply.number).reply = reply
 
     def fence(self, now: float, ban: int | None = None) -> int:
-        """Announce the current generation, and `ban`. Returns a number for `has_confirmed`."""
+        """Announce the current generation, and `ban`. Returns a number for `have_confirmed`."""
         banned = [] if ban is None else [ban]
         self._banned += banned
         self.fences += 1
