@@ -25,6 +25,21 @@ def c(start):
     return start(2)
 
 
+@pytest.fixture(params=["trio", "asyncio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def jax():
+    return pytest.importorskip("jax")
+
+
 @pytest.fixture
 def flag(tmp_path):
     """Makes a new `Flag` at each call."""

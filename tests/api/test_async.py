@@ -20,11 +20,6 @@ from tests.support import block, fail, is_alive
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(params=["trio", "asyncio"])
-def anyio_backend(request):
-    return request.param
-
-
 async def seen(flag):
     return await anyio.to_thread.run_sync(flag.wait)
 

@@ -1,5 +1,4 @@
 import asyncio
-import ctypes
 import os
 import random
 import time
@@ -14,6 +13,7 @@ from coordinator import (
     Interrupted,
     current,
 )
+from tests.samples import hold_the_gil
 from tests.support import block, fail, is_alive, ready_workers, wait_until
 
 
@@ -27,13 +27,6 @@ def spin(started):
     started.set()
     while True:
         pass
-
-
-def hold_the_gil(started):
-    libc = ctypes.PyDLL(None)
-    libc.sigprocmask(0, bytes([255] * 128), None)  # as deaf to signals as a C loop is
-    started.set()
-    libc.sleep(999)
 
 
 def test_a_sleeping_closure_is_interrupted_and_its_finally_runs_in_peace(c, flag):

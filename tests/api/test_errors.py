@@ -12,6 +12,7 @@ import pytest
 
 import coordinator
 from coordinator import ClosureCancelled, CoordinatorClosed, RemoteError, SerializationError
+from tests.samples import Unreadable
 from tests.support import block, fail, ready_workers, run_script, wait_until
 
 
@@ -35,11 +36,6 @@ class HoldsLock(Exception):
     def __init__(self):
         super().__init__("step 3 diverged")
         self.lock = threading.Lock()
-
-
-class Unreadable:
-    def __reduce__(self):
-        return fail, ()
 
 
 def shown(error):

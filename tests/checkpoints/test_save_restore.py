@@ -14,8 +14,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from coordinator import CheckpointError, ClosureCancelled, ServerLost
+from tests.samples import Journal, numbered
 from tests.support import block, fail, wait_until
-from tests.training.samples import Journal, numbered
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 

@@ -203,8 +203,7 @@ def test_a_host_with_the_wrong_token_or_certificate_gives_up_at_once(start, laun
 
 @slow
 @pytest.mark.anyio
-@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
-async def test_the_async_api_listens_too(cluster, host, anyio_backend):
+async def test_the_async_api_listens_too(cluster, host):
     async with coordinator.open_coordinator(cluster=cluster) as c:
         worker = host()
         assert await (await c.schedule(pow, 2, 5)).fetch() == 32

@@ -9,6 +9,7 @@ import anyio
 import pytest
 
 import coordinator
+from tests.samples import Unreadable
 from tests.support import PATIENCE, block, fail, ready_workers, wait_until
 
 
@@ -18,11 +19,6 @@ def echo(*args, **kwargs):
 
 def couriers():
     return {thread for thread in threading.enumerate() if thread.name == "coordinator-executor"}
-
-
-class Unloadable:
-    def __reduce__(self):
-        return fail, ()
 
 
 def test_calls_run_on_workers_and_take_any_keyword(c):
@@ -43,7 +39,7 @@ def test_every_kind_of_error_stays_on_its_future(c, flag):
         executor.submit(fail, KeyError("mine")): KeyError,
         executor.submit(echo, threading.Lock()): coordinator.SerializationError,
         executor.submit(threading.Lock): coordinator.SerializationError,
-        executor.submit(Unloadable): coordinator.SerializationError,
+        executor.submit(Unreadable): coordinator.SerializationError,
         executor.submit("not callable"): TypeError,
         executor.submit(os._exit, 7): coordinator.WorkerCrashed,
         c.executor(timeout=0.01).submit(block, flag()): coordinator.ClosureTimeout,
@@ -205,10 +201,7 @@ def test_run_in_executor_on_the_coordinators_own_loop_outgrows_a_full_queue():
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
-async def test_waiting_is_refused_on_the_coordinators_loop_and_works_in_a_thread(
-    anyio_backend, flag
-):
+async def test_waiting_is_refused_on_the_coordinators_loop_and_works_in_a_thread(flag):
     async with coordinator.open_coordinator(1) as c:
         with pytest.raises(KeyError), c.executor() as executor:
             future = executor.submit(block, flag(), release := flag(), "late")

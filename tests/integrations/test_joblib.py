@@ -1,5 +1,4 @@
 import os
-import signal
 import threading
 
 import anyio
@@ -8,6 +7,7 @@ from joblib import Parallel, delayed, parallel_config
 
 import coordinator
 from coordinator.joblib import Backend
+from tests.samples import die_once
 from tests.support import PATIENCE, block, fail, ready_workers, wait_until
 
 
@@ -38,12 +38,12 @@ def test_an_error_stops_the_calls_siblings_and_nothing_else(start, flag):
 
 
 def test_a_lost_worker_costs_no_result(c):
-    def die_once(n):
-        if n == 3 and not coordinator.current().attempt:
-            os.kill(os.getpid(), signal.SIGKILL)
+    def step(n):
+        if n == 3:
+            die_once()
         return n
 
-    assert Parallel(backend=Backend(c))(map(delayed(die_once), range(8))) == list(range(8))
+    assert Parallel(backend=Backend(c))(map(delayed(step), range(8))) == list(range(8))
     assert c.statistics().workers_lost == 1
 
 

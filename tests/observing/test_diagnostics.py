@@ -1,4 +1,3 @@
-import ctypes
 import importlib
 import json
 import os
@@ -16,6 +15,7 @@ import pytest
 
 import coordinator
 from tests.observing.conftest import ODD_NAME
+from tests.samples import hold_the_gil
 from tests.support import block, fail, is_alive, ready_workers, script, wait_until
 
 
@@ -29,11 +29,6 @@ def aborting(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: Aborting\nVersion: 1.2.3\n")
     monkeypatch.syspath_prepend(tmp_path)
     return partial(importlib.import_module, "aborting")
-
-
-def hold_the_gil(started):
-    started.set()
-    ctypes.PyDLL(None).sleep(999)
 
 
 def test_a_host_is_described_while_its_workers_hold_the_gil(start, flag, tmp_path, monkeypatch):
@@ -148,8 +143,7 @@ def test_devices_come_from_nvidia_smi(start, tmp_path, program, expected):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
-async def test_the_async_api_has_diagnostics(anyio_backend):
+async def test_the_async_api_has_diagnostics():
     async with coordinator.open_coordinator(0) as c:
         [report] = await c.diagnostics({"pid": os.getpid})
     assert int(report.probes["pid"]) != os.getpid()

@@ -70,8 +70,7 @@ def test_a_frozen_worker_has_no_stack_to_give(start, command):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
-async def test_top_attaches_to_an_async_coordinator(anyio_backend, flag, command):
+async def test_top_attaches_to_an_async_coordinator(flag, command):
     async with coordinator.open_coordinator(0) as c:
         await c.schedule(block, started := flag(), release := flag())
         await anyio.to_thread.run_sync(started.wait)

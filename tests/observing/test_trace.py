@@ -1,7 +1,6 @@
 import itertools
 import json
 import os
-import signal
 import time
 from collections import defaultdict
 
@@ -10,6 +9,7 @@ import pytest
 import coordinator
 from coordinator.observing import timeline, trace
 from tests.observing.conftest import ODD_NAME, SPELLED_OUT
+from tests.samples import die_once
 from tests.support import block, fail, script, wait_until
 
 
@@ -22,11 +22,6 @@ def timed(seconds):
     if seconds:
         time.sleep(seconds)
     return began, time.monotonic()
-
-
-def die_once():
-    if coordinator.current().attempt == 0:
-        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_each_closure_of_a_batch_has_its_own_true_time(tmp_path):

@@ -13,8 +13,8 @@ from coordinator import (
 )
 from coordinator.core.gangs import Gang, Member
 from tests.core.world import World, closure, states
+from tests.samples import Journal, die_once
 from tests.support import Flag, block, fail, ready_workers, wait_until
-from tests.training.samples import Journal, die_once
 
 
 def total():

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from coordinator import ClosureCancelled, EndOfData, current
+from coordinator import ClosureCancelled, EndOfData
+from tests.samples import Journal, die_once, numbered
 from tests.support import block, fail, ready_workers, wait_until
-from tests.training.samples import Journal, die_once, numbered
 
 
 def records(*sizes):
@@ -207,7 +207,7 @@ def test_a_data_loader_with_workers_of_its_own_survives_a_kill(start):
 
     def step(data):
         rows = next(data).tolist()
-        if 16 in rows and not current().attempt:
+        if 16 in rows:
             die_once()
         return rows
 

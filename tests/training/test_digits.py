@@ -9,8 +9,8 @@ import pytest
 from sklearn.datasets import load_digits
 
 from examples import digits
+from tests.samples import die_once
 from tests.support import ROOT
-from tests.training.samples import die_once
 
 
 def run_example(folder, python=sys.executable, example=ROOT / "examples/digits.py"):

@@ -14,8 +14,8 @@ from coordinator import (
     ServerLost,
     current,
 )
+from tests.samples import Journal, die_once
 from tests.support import Flag, block, fail, is_alive, wait_until
-from tests.training.samples import Journal, die_once
 
 
 @pytest.mark.parametrize("workers", [0, 1])

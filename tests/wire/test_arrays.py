@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 
+from tests.arrays import each_kind_of_array
 from workers.errors import SerializationError
 from workers.wire.messages import payload_size
 from workers.wire.serialization import Buffers, pack, unpack
@@ -31,23 +32,7 @@ def test_packing_loads_no_array_library():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-@pytest.mark.parametrize(
-    "array",
-    [
-        np.array(2.5),
-        np.empty((0, 3), "int16"),
-        np.arange(10.0)[::-3],
-        np.asfortranarray(np.arange(6).reshape(2, 3)),
-        np.broadcast_to(np.arange(3), (2, 3)),
-        np.frombuffer(bytes(MANY), "uint8"),
-        np.arange(3, dtype=">f4"),
-        np.array(["2020-01-01"], "datetime64[D]"),
-        np.array([{"a": 1}, None]),
-        np.zeros(2, [("x", "f4"), ("y", "i1")]),
-        np.ma.masked_array([1, 2], [True, False]),
-    ],
-    ids=lambda array: f"{array.dtype}{array.shape}",
-)
+@each_kind_of_array
 def test_any_numpy_array_arrives_equal_and_writable(array):
     back = sent(array)
     assert (type(back), back.dtype, back.shape) == (type(array), array.dtype, array.shape)
@@ -62,10 +47,6 @@ def test_a_large_array_travels_beside_the_pickle_even_if_it_is_strided():
 
 @pytest.mark.slow
 class TestTorch:
-    @pytest.fixture
-    def torch(self):
-        return pytest.importorskip("torch")
-
     @pytest.mark.parametrize("rows", [2, MANY])
     def test_tensors_of_every_kind_arrive_equal(self, torch, rows):
         base = torch.rand(rows, 4)
@@ -186,10 +167,6 @@ class TestTorch:
 
 @pytest.mark.slow
 class TestJax:
-    @pytest.fixture
-    def jax(self):
-        return pytest.importorskip("jax")
-
     @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool", "complex64"])
     @pytest.mark.parametrize("shape", [(), (0, 2), (2, 3), (MANY,)])
     def test_arrays_arrive_as_jax_arrays(self, jax, dtype, shape):

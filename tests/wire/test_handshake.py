@@ -10,6 +10,7 @@ import pytest
 import trustme
 
 from tests.clusters.certificates import tls_folder
+from tests.clusters.hosts import TOKEN
 from tests.support import PATIENCE
 from workers.wire import handshake, memory
 from workers.wire.credentials import Credentials
@@ -17,7 +18,6 @@ from workers.wire.handshake import Channel, Doorman, Refused
 from workers.wire.link import LinkClosed
 from workers.wire.messages import Heartbeat, Output, Parcel, Reply
 
-TOKEN = "the-token-of-these-tests"
 GREETING_BYTES = len(b"closure-coordinator/raw\n")
 
 

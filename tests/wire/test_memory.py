@@ -2,14 +2,14 @@
 
 import mmap
 import os
-import signal
 import sys
 
 import numpy as np
 import psutil
 import pytest
 
-from coordinator import SerializationError, current
+from coordinator import SerializationError
+from tests.samples import die_once
 from tests.support import run_script
 from workers.wire import segments
 from workers.wire.copying import MIN_SPLIT_BYTES
@@ -59,8 +59,8 @@ def test_writing_to_an_argument_reaches_neither_a_retry_nor_a_later_closure(star
     def scribble(array, dies):
         seen = array.min(), array.max()
         array += 100
-        if dies and not current().attempt:
-            os.kill(os.getpid(), signal.SIGKILL)
+        if dies:
+            die_once()
         return seen
 
     c = start(1)

@@ -13,6 +13,7 @@ import pytest
 import safetensors
 import safetensors.numpy
 
+from tests.arrays import each_kind_of_array
 from workers.errors import CheckpointError, ServerLost
 from workers.snapshot import ARRAYS, PICKLE, capture, revive
 
@@ -60,25 +61,7 @@ def test_state_without_arrays_loads_no_array_library():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-@pytest.mark.parametrize(
-    "array",
-    [
-        np.array(2.5),
-        np.empty((0, 3), "int16"),
-        np.array([True, False]),
-        np.arange(10.0)[::-3],
-        np.arange(24.0).reshape(2, 3, 4).transpose(1, 2, 0),
-        np.broadcast_to(np.arange(3), (2, 3)),
-        np.frombuffer(b"abcd", "uint8"),
-        np.frombuffer(bytes(32), "complex128"),
-        np.arange(3, dtype=">f4"),
-        np.array(["a", "bc"]),
-        np.array([{"a": 1}, None]),
-        np.zeros(2, [("x", "f4"), ("y", "i1")]),
-        np.ma.masked_array([1, 2], [True, False]),
-    ],
-    ids=lambda array: f"{array.dtype}{array.shape}",
-)
+@each_kind_of_array
 def test_any_numpy_array_comes_back_equal_and_writable(array):
     back = round_trip(array=array).array
     assert (type(back), back.dtype, back.shape) == (type(array), array.dtype, array.shape)
@@ -295,10 +278,6 @@ def test_a_new_object_need_not_be_able_to_give_its_state():
 
 @pytest.mark.slow
 class TestTorch:
-    @pytest.fixture
-    def torch(self):
-        return pytest.importorskip("torch")
-
     def tied_model(self, torch):
         nn = torch.nn
         model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
@@ -379,10 +358,6 @@ class TestTorch:
 
 @pytest.mark.slow
 class TestJax:
-    @pytest.fixture
-    def jax(self):
-        return pytest.importorskip("jax")
-
     def test_arrays_come_back_as_jax_arrays(self, jax):
         jnp = jax.numpy
         state = {"half": jnp.arange(3, dtype="bfloat16"), "weak": jnp.full((2,), 0.1)}

@@ -1,5 +1,6 @@
 """Hosted classes and steps, apart from the tests so that workers import them quickly."""
 
+import ctypes
 import os
 import signal
 
@@ -27,6 +28,20 @@ class Journal:
     @read_only
     def read(self):
         return self.entries
+
+
+class Unreadable:
+    """It can be pickled, but not unpickled."""
+
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def hold_the_gil(started):
+    libc = ctypes.PyDLL(None)
+    libc.sigprocmask(0, bytes([255] * 128), None)  # as deaf to signals as a C loop is
+    started.set()
+    libc.sleep(999)
 
 
 def die_once(times=1):
