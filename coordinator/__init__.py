@@ -51,6 +51,11 @@ __all__ = [
     "read_only",
 ]
 
+# A traceback then names each error as a program would catch it.
+for _member in map(globals().get, __all__):
+    if isinstance(_member, type) and issubclass(_member, BaseException):
+        _member.__module__ = __name__
+
 if TYPE_CHECKING:
     from coordinator.api.awaiting import AsyncCoordinator, open_coordinator
     from coordinator.clusters.listening import ListeningCluster
@@ -68,3 +73,6 @@ else:
         if name not in _LAZY:
             raise AttributeError(f"module 'coordinator' has no attribute {name!r}")
         return getattr(import_module(f"coordinator.{_LAZY[name]}"), name)
+
+    def __dir__():
+        return __all__

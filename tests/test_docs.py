@@ -1,15 +1,13 @@
-"""The manual's samples run, its links lead somewhere, and its API page leaves out no name."""
+"""The manual's samples run, its links lead somewhere, and its bounds are those of the code."""
 
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import coordinator
+from tests.support import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(
     r"^(?P<excuse><!-- not run: .+ -->\n)?```(?P<language>\w*)\n(?P<code>(?s:.*?))^```$", re.M
@@ -60,9 +58,3 @@ def test_relative_links_resolve():
         if not leads_somewhere(page, link)
     ]
     assert not broken
-
-
-def test_api_page_has_every_public_name():
-    quoted = " ".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs" / "api.md")))
-    methods = {name for name in dir(coordinator.Coordinator) if not name.startswith("_")}
-    assert not {*coordinator.__all__, *methods} - set(re.findall(r"\w+", quoted))

@@ -134,14 +134,14 @@ class CancellationManager:
 class CancelableFunction(Generic[P, T]):
     def __init__(self, manager: CancellationManager, fn: Callable[P, T]) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self.managers: tuple[CancellationManager, ...] = (manager,)
+        self._managers: tuple[CancellationManager, ...] = (manager,)
         if isinstance(fn, CancelableFunction):
-            self.managers, fn = (manager, *fn.managers), fn.fn
-        self.fn: Callable[P, T] = fn
+            self._managers, fn = (manager, *fn._managers), fn._fn
+        self._fn: Callable[P, T] = fn
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         with self._in_force():
-            result = self.fn(*args, **kwargs)
+            result = self._fn(*args, **kwargs)
         return cast(T, self._awaited(result)) if inspect.iscoroutine(result) else result
 
     async def _awaited(self, coroutine: Awaitable[Any]) -> Any:
@@ -150,7 +150,7 @@ class CancelableFunction(Generic[P, T]):
 
     @contextmanager
     def _in_force(self) -> Iterator[None]:
-        token = ambient.set((*ambient.get(), *self.managers))
+        token = ambient.set((*ambient.get(), *self._managers))
         try:
             raise_if_cancelled()
             yield

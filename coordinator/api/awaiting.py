@@ -1,5 +1,6 @@
-"""`open_coordinator`, for trio and asyncio. Each method does what `Coordinator`'s does."""
+"""`open_coordinator`, for trio and asyncio."""
 
+import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
@@ -28,11 +29,16 @@ YIELD_EVERY = 256  # a turn of the event loop costs as much as ten calls of `sch
 
 
 class AsyncCoordinator(BaseCoordinator):
-    """Cancelling a call ends only the wait: `schedule` has then queued nothing, `epoch` has
+    """What `open_coordinator` gives. Each method does what `Coordinator`'s does.
+
+    Cancelling a call ends only the wait: `schedule` has then queued nothing, `epoch` has
     cancelled its steps, and a `cancel_all` or a call to a server runs to its end.
     """
 
     _mode = Awaiting()
+
+    def __init__(self, *args: object, **options: object) -> None:
+        raise TypeError("nothing would run it; write `async with open_coordinator(...) as c`")
 
     @overload
     async def schedule(
@@ -175,9 +181,10 @@ class AsyncCoordinator(BaseCoordinator):
 
 
 def _opening(
-    make: Callable[P, AsyncCoordinator],
+    like: Callable[P, BaseCoordinator],
 ) -> Callable[P, AbstractAsyncContextManager[AsyncCoordinator]]:
-    """Gives `open_coordinator` the signature of the class."""
+    """Gives `open_coordinator` the signature of a class."""
+    initialize: Callable[..., None] = BaseCoordinator.__init__
 
     @asynccontextmanager
     async def open_coordinator(
@@ -185,7 +192,8 @@ def _opening(
     ) -> AsyncIterator[AsyncCoordinator]:
         """A coordinator on the running event loop, with the options of `Coordinator`."""
         await checkpoint()
-        coordinator = make(*args, **options)
+        coordinator = object.__new__(AsyncCoordinator)
+        initialize(coordinator, *args, **options)
         session, error = coordinator._session, None
         async with anyio.create_task_group() as tasks:
             try:
@@ -203,7 +211,8 @@ def _opening(
             finally:
                 del error  # its traceback holds this frame
 
+    vars(open_coordinator)["__signature__"] = inspect.signature(like)  # for `help`
     return open_coordinator
 
 
-open_coordinator = _opening(AsyncCoordinator)
+open_coordinator = _opening(BaseCoordinator)

@@ -14,10 +14,10 @@ from coordinator.api.partial import PartialRun, open_run
 from coordinator.api.session import Session
 from coordinator.api.state import State
 from coordinator.api.streams import Mapped
-from coordinator.clusters.base import Cluster
+from coordinator.clusters.base import Cluster, random_id
 from coordinator.clusters.local import LocalCluster
 from coordinator.core.settings import Settings
-from coordinator.core.statistics import Statistics, snapshot
+from coordinator.core.statistics import Statistics
 from coordinator.observing.views import MetricsTarget, open_views
 from workers.cancellation import CancellationManager
 from workers.errors import SerializationError
@@ -116,8 +116,8 @@ class BaseCoordinator:
             env=lambda *worker: (
                 checks.environment(env(WorkerInfo(*worker))) if callable(env) else {}
             ),
-            run=_random(),
-            seed=cluster.default_seed() if seed is None else checks.count("seed", seed) % 2**63,
+            run=random_id(),
+            seed=cluster._default_seed() if seed is None else checks.count("seed", seed) % 2**63,
             async_backend=async_backend or self._native_backend(),
             log_level=logging.root.level if logging.root.handlers else 0,
             is_traced=trace is not None,
@@ -132,7 +132,7 @@ class BaseCoordinator:
             _gpus(gpus_per_worker),
         )
         with open_views(progress, trace, metrics, top) as hand_over:
-            cluster.open(workers)
+            cluster._open(workers)
             self._session = Session(self._mode, settings, configure, cluster)
             hand_over(self._session)
         self._state = State(self._session)
@@ -154,8 +154,8 @@ class BaseCoordinator:
         return self._session.done()
 
     def statistics(self) -> Statistics:
-        with self._session.runtime.lock:
-            return snapshot(self._session.machine)
+        """A snapshot of the queue, the totals so far, and each worker and server."""
+        return self._session.statistics()
 
     def resize(self, workers: int) -> None:
         """Start workers, or let the last ones go once they have finished what they are running."""
@@ -263,7 +263,7 @@ def _choose_cluster(cluster: Cluster | None, workers: int | None) -> tuple[Clust
         cluster = LocalCluster()
     elif not isinstance(cluster, Cluster):
         raise TypeError(f"`cluster` must be one of this library's clusters, not {cluster!r}")
-    return cluster, cluster.default_workers() if workers is None else workers
+    return cluster, cluster._default_workers() if workers is None else workers
 
 
 def _limit(name: str, value: int) -> float:
@@ -283,7 +283,3 @@ def _gpus(value: Any) -> float | None:
     if not isinstance(value, int | float) or not (0 <= value < 1 or (value > 0 and value % 1 == 0)):
         raise ValueError(f"`gpus_per_worker` must be a whole number or below 1, not {value!r}")
     return float(value)
-
-
-def _random() -> int:
-    return int.from_bytes(os.urandom(7))

@@ -12,6 +12,7 @@ from workers.cancellation import CancellationManager
 from workers.modes import drive
 from workers.wire.messages import Payload
 from workers.wire.serialization import unpack
+from workers.worker.talk import check_unused
 
 
 class PartialRun:
@@ -33,7 +34,8 @@ class PartialRun:
         """Supply some of the declared feeds, each once. It does not wait."""
         session = self._session
         session.check_open()
-        _check(values, self._exchange.feeds, self._fed, "feed")
+        for name in values:
+            check_unused(name, self._exchange.feeds, self._fed, "feed")
         if self._closure not in session.open_runs:
             raise ValueError("this partial run is closed; start another")
         payloads: dict[str, Payload | None] = {}
@@ -83,7 +85,7 @@ class PartialRun:
 
     async def _fetch(self, name: str, timeout: float | None) -> Any:
         session, closure, exchange = self._session, self._closure, self._exchange
-        _check([name], exchange.fetches, self._fetched, "fetch")
+        check_unused(name, exchange.fetches, self._fetched, "fetch")
 
         def is_over() -> bool:
             return name in exchange.given or closure.is_settled or exchange.is_starved
@@ -159,11 +161,3 @@ def _names(what: str, names: Iterable[str]) -> list[str]:
     if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise ValueError(f"`{what}` must be distinct strings, not {names}")
     return names
-
-
-def _check(names: Iterable[str], declared: list[str], used: set[str], kind: str) -> None:
-    for name in names:
-        if name not in declared:
-            raise ValueError(f"{name!r} is not a declared {kind}; those are {declared}")
-        if name in used:
-            raise ValueError(f"the {kind} {name!r} has been used already")

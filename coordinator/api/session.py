@@ -9,12 +9,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from coordinator.api import checks
+from coordinator.api.generations import GenerationManager
 from coordinator.api.modes import Mode
 from coordinator.api.packing import Packer
 from coordinator.clusters.base import Cluster
 from coordinator.core.closure import FAILED, SUCCEEDED, Closure, Options, Placement
 from coordinator.core.settings import Settings
 from coordinator.core.shards import Loan, Shards
+from coordinator.core.statistics import Statistics, snapshot
 from coordinator.core.talk import Exchange
 from coordinator.runtime.loop import Runtime
 from workers.cancellation import (
@@ -24,7 +26,6 @@ from workers.cancellation import (
     raise_if_cancelled,
 )
 from workers.errors import ClosureCancelled, CoordinatorClosed, SerializationError
-from workers.modes import drive
 from workers.wire import failures
 from workers.wire.messages import Configure
 from workers.wire.serialization import unpack
@@ -37,7 +38,7 @@ class Session:
         self, mode: Mode, settings: Settings, configure: Configure, cluster: Cluster
     ) -> None:
         self.mode = mode
-        self.runtime = Runtime(settings, configure, cluster, partial(_GenerationManager, self))
+        self.runtime = Runtime(settings, configure, cluster, partial(GenerationManager, self))
         self.machine = self.runtime.machine
         self.queue = self.machine.queue
         self.packer = Packer()
@@ -113,7 +114,7 @@ class Session:
 
     async def offload(self, work: Callable[[], T]) -> T:
         """Do what blocks without holding up the caller's event loop."""
-        return work() if self.runtime.cluster.has_virtual_time else await self.mode.offload(work)
+        return work() if self.runtime.cluster._has_virtual_time else await self.mode.offload(work)
 
     def check_open(self) -> None:
         if self.is_forked:
@@ -135,8 +136,8 @@ class Session:
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Any, options: Options
     ) -> Closure:
         if type(fn) is CancelableFunction:
-            closure = self.prepare(fn.fn, args, kwargs, options)
-            for manager in fn.managers:
+            closure = self.prepare(fn._fn, args, kwargs, options)
+            for manager in fn._managers:
                 self.tie(closure, manager)
             return closure
         closure = self.packer.closure(fn, args, kwargs, options)
@@ -162,6 +163,14 @@ class Session:
             )
         closure.placement = placement
         return closure
+
+    def tie(self, closure: Closure, manager: CancellationManager) -> None:
+        """Have `manager` cancel the closure, for as long as that is unsettled."""
+        token = manager.register(partial(self.runtime.post, partial(self.cancel_now, [closure])))
+        if token is None:
+            closure.is_stopping = True
+        else:
+            closure.watch(partial(manager.deregister, token, wait=False))
 
     async def submit(self, closure: Closure) -> None:
         try:
@@ -217,6 +226,10 @@ class Session:
         self._report(queue.reports)
         return is_done
 
+    def statistics(self) -> Statistics:
+        with self.runtime.lock:
+            return snapshot(self.machine)
+
     async def cancel_all(self) -> None:
         self.call(self.queue.cancel_all)
         await self.recovered()
@@ -235,7 +248,7 @@ class Session:
     def resize(self, workers: int) -> None:
         workers = checks.count("workers", workers)
         self.check_open()
-        self.runtime.cluster.resize(workers)
+        self.runtime.cluster._resize(workers)
         self.runtime.tell(lambda: self.machine.resize(workers, self.runtime.now))
 
     # Results
@@ -282,7 +295,7 @@ class Session:
     # Start and end
 
     async def started(self) -> None:
-        if self.runtime.cluster.starts_at_once:
+        if self.runtime.cluster._starts_at_once:
             fleet, queue = self.machine.fleet, self.queue
             await self.until(lambda: queue.error or (fleet.hosts and fleet.is_launched))
             if not fleet.workers:
@@ -307,36 +320,6 @@ class Session:
             self.check_open()
         if self.runtime.has_own_thread and threading.get_ident() == self.runtime.thread:
             raise RuntimeError("a callback must not wait: it runs on the coordinator's own thread")
-
-    def tie(self, closure: Closure, manager: CancellationManager) -> None:
-        token = manager.register(partial(self.runtime.post, partial(self.cancel_now, [closure])))
-        if token is None:
-            closure.is_stopping = True
-        else:
-            closure.watch(partial(manager.deregister, token, wait=False))
-
-
-class _GenerationManager(CancellationManager):
-    """The coordinator's own manager: cancelling it by hand is `cancel_all`."""
-
-    def __init__(self, session: Session) -> None:
-        super().__init__()
-        self._session = session
-
-    def start_cancel(self, reason: str | None = None) -> None:
-        session, runtime = self._session, self._session.runtime
-        if self._canceller is not None:
-            return
-        super().start_cancel(reason)
-        # If the core began this, the job does nothing, but lets it see that the callbacks are done.
-        runtime.tell(self._cancel_all)
-        if runtime.has_own_thread and threading.get_ident() != runtime.thread:
-            queue = session.queue
-            drive(session.until(lambda: queue.cancellation_manager is not self or queue.is_closed))
-
-    def _cancel_all(self) -> None:
-        if self._session.queue.cancellation_manager is self:
-            self._session.queue.cancel_all()
 
 
 def _disown_sessions() -> None:

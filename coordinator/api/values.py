@@ -40,7 +40,7 @@ class BaseValue(Generic[T]):
         return self._value
 
     def __repr__(self) -> str:
-        return f"<RemoteValue of {self._closure}, {STATE_NAMES[self._closure.state]}>"
+        return f"<{type(self).__name__} of {self._closure}, {STATE_NAMES[self._closure.state]}>"
 
     def __reduce__(self) -> NoReturn:
         raise NoChaining("a RemoteValue cannot be an argument; fetch it and pass the result")

@@ -26,8 +26,6 @@ from coordinator.checkpoints.store import Store
 from coordinator.logs import log
 from workers.errors import CheckpointError
 
-__all__ = ["Checkpoint", "Folder", "Part", "Verdict", "check_meta"]
-
 LOAD_ATTEMPTS = 10  # Each one is lost only to a live run that deletes what we are reading.
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from coordinator.api.session import Session
 from coordinator.api.state import Ask, Entry, State
-from coordinator.checkpoints.folder import Folder, Part, check_meta
+from coordinator.checkpoints.folder import Folder
+from coordinator.checkpoints.manifest import Part, check_meta
 from coordinator.core.servers import Pending
 from workers.errors import CheckpointError, ClosureCancelled, CoordinatorClosed, ServerLost
 from workers.wire.messages import Capture, Commit, Stage

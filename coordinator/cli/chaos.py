@@ -130,14 +130,12 @@ def _ready_workers() -> "list[tuple[int, psutil.Process]]":
     import psutil
 
     from coordinator.api.session import sessions
-    from coordinator.core.statistics import ProcessStatistics, snapshot
 
     ours = {each.pid: each for each in psutil.Process().children(recursive=True)}
-    workers: list[ProcessStatistics] = []
-    with suppress(RuntimeError):  # a coordinator was opened just now
-        for session in list(sessions):
-            with session.runtime.lock:
-                workers += snapshot(session.machine).workers
+    try:
+        workers = [each for session in list(sessions) for each in session.statistics().workers]
+    except RuntimeError:  # a coordinator was opened just now
+        return []
     here = socket.gethostname()
     ready = [each for each in workers if each.host == here and each.state in ("idle", "busy")]
     return [(each.index, ours[each.pid]) for each in ready if each.pid in ours]

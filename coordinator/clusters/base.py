@@ -9,34 +9,40 @@ if TYPE_CHECKING:
     from coordinator.runtime.loop import Runtime
 
 
-class Cluster:
-    starts_at_once = False  # whether a new coordinator waits until its workers exist
-    has_virtual_time = False  # which would race ahead while a thread works
+def random_id() -> int:
+    return int.from_bytes(os.urandom(7))
 
-    def default_workers(self) -> int | None:
+
+class Cluster:
+    """Its members are for the runtime, and private because users hold some of its subclasses."""
+
+    _starts_at_once = False  # whether a new coordinator waits until its workers exist
+    _has_virtual_time = False  # which would race ahead while a thread works
+
+    def _default_workers(self) -> int | None:
         """For `workers=None`. None means as many as the hosts offer."""
         return None
 
-    def default_seed(self) -> int:
+    def _default_seed(self) -> int:
         """For `seed=None`."""
-        return int.from_bytes(os.urandom(7))
+        return random_id()
 
-    def open(self, workers: int | None) -> None:
+    def _open(self, workers: int | None) -> None:
         """Called on the user's thread before the loop starts. What it raises reaches the user."""
 
-    async def serve(self, runtime: "Runtime") -> None:
+    async def _serve(self, runtime: "Runtime") -> None:
         """Pass links to `runtime.peers` in jobs for the runtime, until cancelled."""
 
-    def resize(self, workers: int) -> None:
+    def _resize(self, workers: int) -> None:
         """Called from any thread; must not wait."""
 
-    async def aclose(self) -> None:
+    async def _aclose(self) -> None:
         """Called after every link has been closed. Leave nothing behind."""
 
-    def switchboard(self) -> Switchboard:
+    def _switchboard(self) -> Switchboard:
         return Switchboard()
 
-    async def wait_for(self, board: Switchboard, deadline: float) -> None:
+    async def _wait_for(self, board: Switchboard, deadline: float) -> None:
         """Wait until the switchboard has a job, or until `deadline`."""
         import anyio
 

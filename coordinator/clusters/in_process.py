@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 
 class InProcessCluster(Cluster):
-    starts_at_once = True
+    _starts_at_once = True
 
-    def open(self, workers: int | None) -> None:
+    def _open(self, workers: int | None) -> None:
         ours, theirs = socket.socketpair()
         self._link = Link(ours)
         supervisor = Supervisor(Link(theirs), tempfile.mkdtemp(prefix="coordinator-"), Threads)
@@ -26,9 +26,9 @@ class InProcessCluster(Cluster):
         )
         self._thread.start()
 
-    async def serve(self, runtime: "Runtime") -> None:
+    async def _serve(self, runtime: "Runtime") -> None:
         runtime.call(lambda: runtime.peers.add_host(self._link))
 
-    async def aclose(self) -> None:
+    async def _aclose(self) -> None:
         self._link.close()
         self._thread.join()  # it only has a directory to remove

@@ -70,15 +70,15 @@ class ListeningCluster(Cluster):
             raise RuntimeError("port 0 becomes a real port when a coordinator opens this cluster")
         return str(self._address)
 
-    def open(self, workers: int | None) -> None:
+    def _open(self, workers: int | None) -> None:
         if self._is_open:
             raise RuntimeError("this cluster serves another coordinator; make one for each")
         self._reception = Reception(self._address, self._credentials)
         self._address, self._is_open = self._reception.address, True
 
-    async def serve(self, runtime: "Runtime") -> None:
+    async def _serve(self, runtime: "Runtime") -> None:
         runtime.call(partial(self._reception.start, runtime))
 
-    async def aclose(self) -> None:
+    async def _aclose(self) -> None:
         self._reception.close()
         self._is_open = False

@@ -31,15 +31,15 @@ main(int(fd), int(parent), scratch)"""
 
 
 class LocalCluster(Cluster):
-    starts_at_once = True
+    _starts_at_once = True
 
-    def default_workers(self) -> int:
+    def _default_workers(self) -> int:
         return usable_cores()
 
-    def open(self, workers: int | None) -> None:
+    def _open(self, workers: int | None) -> None:
         self._launch()
 
-    async def serve(self, runtime: "Runtime") -> None:
+    async def _serve(self, runtime: "Runtime") -> None:
         import anyio
 
         machine = runtime.machine
@@ -53,7 +53,7 @@ class LocalCluster(Cluster):
                 await anyio.sleep(RESTART_SECONDS)
             self._launch()
 
-    async def aclose(self) -> None:
+    async def _aclose(self) -> None:
         import anyio
 
         self._link.close()

@@ -72,7 +72,7 @@ class RayCluster(Cluster):
         self._credentials = Credentials(self._token, tls=tls)
         self._is_open = False
 
-    def open(self, workers: int | None) -> None:
+    def _open(self, workers: int | None) -> None:
         if self._is_open:
             raise RuntimeError("this cluster serves another coordinator; make one for each")
         self._ray = ray = _import_ray()
@@ -93,17 +93,17 @@ class RayCluster(Cluster):
         self._keeper = threading.Thread(target=self._keep, name="coordinator-ray", daemon=True)
         self._is_open = True
 
-    async def serve(self, runtime: "Runtime") -> None:
+    async def _serve(self, runtime: "Runtime") -> None:
         self._runtime = runtime
         if gpus := runtime.peers.configure.gpus_per_worker:
             self._per_worker.setdefault("GPU", gpus)
         runtime.call(partial(self._reception.start, runtime))
         self._keeper.start()  # any call to Ray may block
 
-    def resize(self, workers: int) -> None:
+    def _resize(self, workers: int) -> None:
         self._workers = workers
 
-    async def aclose(self) -> None:
+    async def _aclose(self) -> None:
         import anyio
 
         self._reception.close()

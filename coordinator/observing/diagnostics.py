@@ -60,10 +60,14 @@ def _packed(probes: Probes) -> dict[str, bytes]:
     return packed
 
 
+def _blank(host: str, why: Unavailable) -> HostReport:
+    return HostReport(host, why, why, why, why, why, why, {}, {})
+
+
 def _report(host: str, reply: Reply | None) -> HostReport:
     if reply is None:
-        return HostReport.of_nothing(host, Unavailable("the host was lost, or did not answer"))
+        return _blank(host, Unavailable("the host was lost, or did not answer"))
     if reply.failure is not None:
-        return HostReport.of_nothing(host, Unavailable(failures.summary(reply.failure)))
+        return _blank(host, Unavailable(failures.summary(reply.failure)))
     assert isinstance(reply.value, bytes)
     return msgspec.structs.replace(msgspec.json.decode(reply.value, type=HostReport), host=host)

@@ -7,7 +7,6 @@ from socket import AF_INET, AF_INET6
 from socketserver import TCPServer
 from typing import TYPE_CHECKING, Any
 
-from coordinator.core.statistics import snapshot
 from coordinator.logs import log
 from workers.wire.tcp import Address
 
@@ -76,10 +75,9 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"coordinator_{name}", meaning)
 
     def collect(self) -> Iterator[Metric]:
-        if (session := self._session) is None:
+        if self._session is None:
             return
-        with session.runtime.lock:
-            now = snapshot(session.machine)
+        now = self._session.statistics()
         for name, meaning in _GAUGES.items():
             yield GaugeMetricFamily(f"coordinator_{name}", meaning, getattr(now, name))
         for name, meaning in _COUNTERS.items():

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from coordinator.core.statistics import Statistics, snapshot
+from coordinator.core.statistics import Statistics
 
 if TYPE_CHECKING:
     from coordinator.api.session import Session
@@ -39,8 +39,7 @@ class ProgressBar:
         with suppress(OSError, ValueError):  # the terminal has gone, and the run need not
             while not is_last:
                 is_last = self._closing.wait(REFRESH_SECONDS)
-                with session.runtime.lock:
-                    now = snapshot(session.machine)
+                now = session.statistics()
                 settled = now.succeeded + now.failed + now.cancelled
                 elapsed = time.monotonic() - looked_at
                 looked_at += elapsed

@@ -59,7 +59,7 @@ class Top:
 
     def attach(self, session: "Session") -> None:
         self._runtime = runtime = session.runtime
-        if not runtime.cluster.has_virtual_time:
+        if not runtime.cluster._has_virtual_time:
             runtime.observers.append(self._observe)
             runtime.board.watch(self._door.listener, self._door.accept)
 

@@ -44,7 +44,7 @@ class Runtime:
     ) -> None:
         self.lock = threading.RLock()
         self.cluster = cluster
-        self.board = cluster.switchboard()
+        self.board = cluster._switchboard()
         self.effects = Effects(partial(logger.isEnabledFor, logging.DEBUG))
         self.machine = Machine(settings, self.effects, new_manager)
         self.peers = Peers(self.machine, self.board, configure)
@@ -70,7 +70,7 @@ class Runtime:
         with anyio.CancelScope(shield=True):
             try:
                 async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self.cluster.serve, self)
+                    tasks.start_soon(self.cluster._serve, self)
                     await self._serve()
                     tasks.cancel_scope.cancel()
             except Exception as error:
@@ -78,7 +78,7 @@ class Runtime:
                 traceback.print_exc()  # our own bug, which must not pass for a cancel
             finally:
                 self._end()
-                await self.cluster.aclose()
+                await self.cluster._aclose()
                 segments.empty_pool()
 
     def submit(self, closure: Closure) -> bool:
@@ -153,7 +153,7 @@ class Runtime:
     async def _serve(self) -> None:
         board, machine = self.board, self.machine
         while not machine.is_finished:
-            await self.cluster.wait_for(board, self.effects.deadline)
+            await self.cluster._wait_for(board, self.effects.deadline)
             self._turn(board.wait(0))
             until = self.now + MAX_LINGER_SECONDS
             while self.has_own_thread and self.now < until and not machine.is_finished:

@@ -27,7 +27,7 @@ class SimulatedCluster(Cluster):
     coordinator can be open at a time.
     """
 
-    starts_at_once = has_virtual_time = True
+    _starts_at_once = _has_virtual_time = True
 
     def __init__(self, seed: int = 0, *, hosts: int = 1) -> None:
         self.seed = checks.count("seed", seed)
@@ -119,23 +119,23 @@ class SimulatedCluster(Cluster):
 
     # As a cluster
 
-    def default_workers(self) -> int:
+    def _default_workers(self) -> int:
         return 2
 
-    def default_seed(self) -> int:
+    def _default_seed(self) -> int:
         return self.seed
 
-    def open(self, workers: int | None) -> None:
+    def _open(self, workers: int | None) -> None:
         world, exits = self._world, ExitStack()
         exits.enter_context(world.in_charge())
         self._exits = exits
         self._coordinator = Process(world, Host(world, "the test's host"), "the coordinator")
         self._selector = Selector()
 
-    def switchboard(self) -> Switchboard:
+    def _switchboard(self) -> Switchboard:
         return Switchboard(self._selector, connect(self._coordinator, self._coordinator))
 
-    async def serve(self, runtime: Runtime) -> None:
+    async def _serve(self, runtime: Runtime) -> None:
         self._runtime, self._network = runtime, Network(runtime, self._coordinator)
         runtime.observers.append(self._record)
         scratch = tempfile.mkdtemp(prefix="coordinator-")
@@ -148,10 +148,10 @@ class SimulatedCluster(Cluster):
         runtime.call(runtime.board.run_posted)
         self._world.run_for(2 * MAX_LATENCY)
 
-    async def wait_for(self, board: Switchboard, deadline: float) -> None:
+    async def _wait_for(self, board: Switchboard, deadline: float) -> None:
         await self._world.run_until(self._selector.readable.__len__, deadline)
 
-    async def aclose(self) -> None:
+    async def _aclose(self) -> None:
         runtime, self._runtime = self._runtime, None
         with self._exits:
             self._world.end()

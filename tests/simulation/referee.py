@@ -100,7 +100,7 @@ class Referee(SimulatedCluster):
 
     # What the core believes
 
-    async def serve(self, runtime):
+    async def _serve(self, runtime):
         self._watched, put = runtime, runtime.machine.queue.put
 
         def follow(closure, *args, **kwargs):
@@ -112,19 +112,19 @@ class Referee(SimulatedCluster):
             return is_queued
 
         runtime.machine.queue.put = follow
-        await super().serve(runtime)
+        await super()._serve(runtime)
 
-    async def wait_for(self, board, deadline):
+    async def _wait_for(self, board, deadline):
         self.check()
-        await super().wait_for(board, deadline)
+        await super()._wait_for(board, deadline)
 
-    async def aclose(self):
+    async def _aclose(self):
         # A host that is cut off or frozen clears up when it next hears anything.
         until = self._world.now() + LAST_RITES_SECONDS
         while self._network.children and self._world.now() < until:
             self._world.run_for(0.01)
         self.require(not self._network.children, "outlived the run", self._network.children)
-        await super().aclose()
+        await super()._aclose()
 
     def check(self):
         if self._runtime is None:

@@ -1,7 +1,5 @@
 """What `c.diagnostics()` returns for each host."""
 
-from typing import Self
-
 from msgspec import Struct
 
 
@@ -32,7 +30,3 @@ class HostReport(Struct, frozen=True):
     devices: Finding
     packages: dict[str, str]
     probes: dict[str, Finding]
-
-    @classmethod
-    def of_nothing(cls, host: str, why: Unavailable) -> Self:
-        return cls(host, why, why, why, why, why, why, {}, {})

@@ -100,7 +100,8 @@ class Talk:
         return address
 
     async def take(self, name: str) -> Any:
-        _use(name, self._terms.feeds, self._taken, "feed", "taken")
+        check_unused(name, self._terms.feeds, self._taken, "feed")
+        self._taken.add(name)
         if not self._worker.inbox.box(self._run.batch, name):
             self._send(Awaiting(name))
         if (value := self._receive(name).value) is None:
@@ -110,7 +111,8 @@ class Talk:
     def give(self, name: str, value: Any) -> None:
         with self._worker.gate.hold():
             payload = pack(value)
-        _use(name, self._terms.fetches, self._given, "fetch", "given")
+        check_unused(name, self._terms.fetches, self._given, "fetch")
+        self._given.add(name)
         self._send(Give(name, payload))
 
     def report(self, closure: int, value: Any) -> None:
@@ -170,12 +172,12 @@ class Talk:
             return f"tcp://{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
 
 
-def _use(name: str, declared: list[str], used: set[str], kind: str, verb: str) -> None:
+def check_unused(name: str, declared: list[str], used: set[str], kind: str) -> None:
+    """For both ends of a partial run."""
     if name not in declared:
         raise ValueError(f"{name!r} is not a declared {kind}; those are {declared}")
     if name in used:
-        raise ValueError(f"the {kind} {name!r} has been {verb} already")
-    used.add(name)
+        raise ValueError(f"the {kind} {name!r} has been used already")
 
 
 def _form(value: Any) -> str:
