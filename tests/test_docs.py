@@ -1,11 +1,15 @@
 """The manual's samples run, its links lead somewhere, and its bounds are those of the code."""
 
+import inspect
+import pkgutil
 import re
 import subprocess
 import sys
 
 import pytest
 
+import coordinator
+from coordinator.core.closure import Options
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -58,3 +62,60 @@ def test_relative_links_resolve():
         if not leads_somewhere(page, link)
     ]
     assert not broken
+
+
+# For each row of the fixed bounds, the constants behind its figures, in order.
+BOUNDS = {
+    "Lost workers that use no retry": "coordinator.core.losses:MAX_EXCUSED",
+    "Failed starts": "coordinator.core.fleet:START_TRIES,FIRST_BACKOFF",
+    "A batch": """workers.wire.messages:MAX_BATCH coordinator.core.queue:BATCH_BYTES
+        workers.slate:CAPACITY coordinator.core.dispatch:BATCH_SECONDS""",
+    "How far `map`": "",
+    "One message": "workers.wire.frames:MAX_MESSAGE_BYTES,MAX_ENVELOPE_BYTES",
+    "Replies": "workers.server.ledger:MAX_REMEMBERED_BYTES,MAX_WRITES",
+    "Steps in a row": "coordinator.api.streams:MAX_IDLE_STEPS",
+    "One report": "workers.worker.talk:MAX_REPORT_BYTES",
+    "Unread reports": "coordinator.core.talk:MAX_REPORTS",
+    "A remote exception": "workers.wire.failures:MAX_CHAIN,MAX_FRAMES,MAX_TEXT,MAX_PICKLE_BYTES",
+    "Shared memory": "workers.wire.segments:MAX_OPEN_SEGMENTS,MAX_POOLED_SEGMENTS,MAX_POOLED_BYTES",
+    "Workers' output": """workers.supervisor.pipes:READ_BYTES
+        workers.supervisor.forks:MAX_OUTPUT_BACKLOG""",
+    "A supervisor's clean-up": "coordinator.clusters.local:EXIT_SECONDS",
+    "The handshake": "workers.wire.handshake:SECONDS,MAX_PENDING",
+    "Silence": "workers.wire.tcp:SILENCE_SECONDS",
+    "A host's wait": "workers.supervisor.route:BUSY_SECONDS",
+    "One of your modules": "coordinator.clusters.sources:MAX_BYTES,MAX_ENTRIES",
+    "An object store's": "coordinator.checkpoints.lease:EXPIRE_SECONDS",
+    "Reads of a checkpoint": "coordinator.checkpoints.folder:LOAD_ATTEMPTS",
+    "Diagnostics": """coordinator.observing.diagnostics:MAX_PROBES,MAX_PROBE_BYTES
+        workers.diagnostics.examiner:MAX_TEXT""",
+    "A trace": "coordinator.observing.trace:MAX_BACKLOG,CLOSE_SECONDS",
+    "`coordinator top`": "coordinator.observing.top:MAX_VIEWERS",
+    "The metrics port": "coordinator.observing.metrics:MAX_CONNECTIONS",
+}
+UNITS = {"": 1, "ms": 0.001, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+
+
+def bounds(table):
+    """The first cell of each row in one of the two tables, and the figures in the second."""
+    tables = re.findall(r"\|---\|\n((?:\|.*\n)+)", prose(ROOT / "docs/promises.md"))
+    for row in tables[table].splitlines():
+        what, bound, _ = row.strip("| ").split(" | ")
+        figures = re.findall(r"(\d[\d,.]*) ?(ms|[KMG]iB)?", bound)
+        yield what, [float(figure.replace(",", "")) * UNITS[unit] for figure, unit in figures]
+
+
+def test_the_stated_defaults_are_the_real_ones():
+    options = inspect.signature(coordinator.Coordinator).parameters
+    defaults = {name: option.default for name, option in options.items()}
+    defaults["retries"] = Options().retries
+    for names, stated in bounds(0):
+        assert stated == [defaults[name] for name in re.findall(r"\w+", names)]
+
+
+def test_the_stated_fixed_bounds_are_the_real_ones():
+    for (what, stated), (start, constants) in zip(bounds(1), BOUNDS.items(), strict=True):
+        groups = [group.split(":") for group in constants.split()]
+        names = [f"{module}:{name}" for module, names in groups for name in names.split(",")]
+        assert what.startswith(start)
+        assert stated == list(map(pkgutil.resolve_name, names)), what
