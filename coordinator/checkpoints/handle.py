@@ -47,9 +47,10 @@ class Checkpoints:
 
     async def _save(self, meta: Any) -> Any:
         session, meta = self._session, check_meta(meta)
-        if any(not run.is_settled for run in [*session.open_runs]):
-            raise CheckpointError("a partial run is open, and may be halfway; close it, then save")
         async with _holding(session, self._state):
+            if any(not run.is_settled for run in [*session.open_runs]):
+                problem = "a partial run is open, and may be halfway"
+                raise CheckpointError(f"{problem}; close it, then save")
             await session.join(hold_later=True)
             entries = [*self._state.entries.values()]
             positions, pending = session.call(partial(self._capture, entries))
@@ -70,11 +71,7 @@ class Checkpoints:
             checkpoint, parts = loaded
             entries = [*self._state.entries.values()]
             _check_fit(entries, parts, checkpoint.path)
-            await self._load_objects(entries, parts)
-            for entry in entries:
-                if entry.dataset is not None:
-                    shards = session.datasets[entry.dataset]
-                    session.call(partial(shards.load, parts[entry.name].info))
+            await self._load(entries, parts, checkpoint.number)
             return checkpoint.meta
 
     def _capture(self, entries: "Entries") -> "tuple[dict[Entry, Any], dict[Entry, Requests]]":
@@ -87,22 +84,30 @@ class Checkpoints:
             pending[entry] = self._state.send(asks)
         return infos, pending
 
-    async def _load_objects(self, entries: "Entries", parts: dict[str, Part]) -> None:
+    async def _load(self, entries: "Entries", parts: dict[str, Part], number: int) -> None:
         """In two phases: nothing is replaced until every object has loaded."""
         session, state = self._session, self._state
         servers = {remote.server for entry in entries for remote, _ in entry.parts}
 
-        def commit(keep: bool) -> Requests:
+        def tell_servers(keep: bool) -> Requests:
             return state.send([(server, partial(Commit, keep=keep)) for server in servers])
+
+        def commit() -> Requests:
+            # One job, so that a cancel or Ctrl-C cannot leave the data behind the objects.
+            for entry in entries:
+                if entry.dataset is not None:
+                    session.datasets[entry.dataset].load(parts[entry.name].info)
+            session.machine.dispatcher.resume_from(number)
+            return tell_servers(keep=True)
 
         try:
             for entry in entries:
                 asks = [_stage(entry, at, parts[entry.name]) for at in range(len(entry.parts))]
                 await self._answers(entry, session.call(partial(state.send, asks)), "restored")
         except BaseException:
-            session.runtime.post(partial(commit, False))
+            session.runtime.post(partial(tell_servers, keep=False))
             raise
-        await state.answers(session.call(partial(commit, True)))
+        await state.answers(session.call(commit))
 
     async def _answers(self, entry: Entry, pending: "Requests", verb: str) -> Any:
         try:

@@ -6,6 +6,7 @@ different links, so either may be first, and a `Sealed` for a finished batch is 
 """
 
 import math
+import random
 from collections.abc import Sequence
 from logging import DEBUG
 
@@ -47,12 +48,17 @@ class Dispatcher:
         self, effects: Effects, settings: Settings, queue: ClosureQueue, fleet: Fleet
     ) -> None:
         self._effects = effects
-        self._grace = settings.grace
+        self._settings = settings
+        self._seed = settings.seed
         self._queue = queue
         self._fleet = fleet
         self.gangs = Gangs(effects, settings, queue, fleet, self._interrupt)
         self.outcomes = Outcomes(queue, self.gangs)
         self.talk = Talk(fleet)
+
+    def resume_from(self, checkpoint: int) -> None:
+        """A new run numbers its closures from 0 again, and must not repeat their `rng`."""
+        self._seed = random.Random(f"{self._settings.seed} {checkpoint}").getrandbits(63)
 
     # Out
 
@@ -115,6 +121,7 @@ class Dispatcher:
         run = Run(
             worker.batch,
             self._queue.generation,
+            self._seed,
             {each.function.key: each.function.code for each in closures},
             [(each.number, each.attempt, each.function.key, each.arguments) for each in closures],
             watched=len(closures) > 1 or closures[0].options.timeout is not None,
@@ -253,7 +260,7 @@ class Dispatcher:
     def _recall(self, worker: Worker, position: int, now: float) -> None:
         self._effects.send(worker.host.id, Recall(worker.id, worker.batch, position))
         if not worker.is_doomed:
-            worker.kill_at = self._effects.tick_by(min(worker.kill_at, now + self._grace))
+            worker.kill_at = self._effects.tick_by(min(worker.kill_at, now + self._settings.grace))
 
     def must_stop(self, closure: Closure) -> bool:
         is_called_off = (

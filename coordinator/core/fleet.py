@@ -153,7 +153,6 @@ class Fleet:
             settings.run,
             slot.index,
             slot.restarts,
-            settings.seed,
             settings.setup,
             settings.async_backend,
             settings.log_level,

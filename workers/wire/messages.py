@@ -183,7 +183,6 @@ class Start(Message):
     run: int
     index: int
     restarts: int
-    seed: int
     setup: Payload | None
     async_backend: str
     log_level: int
@@ -231,6 +230,7 @@ class Run(Message):
 
     batch: int
     generation: int
+    seed: int
     functions: dict[int, bytes]
     calls: list[tuple[int, int, int, Payload]]
     watched: bool  # whether the coordinator needs to hear if the batch turns out slow

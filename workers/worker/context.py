@@ -62,7 +62,7 @@ class Context:
         """Random numbers of this closure's own, the same on every attempt."""
         import numpy
 
-        return numpy.random.default_rng([self._worker.start.seed, self._closure])
+        return numpy.random.default_rng([self._worker.run.seed, self._closure])
 
     def report(self, value: object) -> None:
         """Send a small value, such as a loss, to whoever reads `reports` of this closure."""

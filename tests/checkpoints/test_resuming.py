@@ -1,0 +1,45 @@
+"""What a restore means for the run that goes on from it."""
+
+import itertools
+
+import pytest
+import trio
+
+import coordinator
+from coordinator.testing import SimulatedCluster
+
+
+def draw():
+    return coordinator.current().rng.random()
+
+
+def test_a_resumed_run_does_not_repeat_the_random_numbers_of_its_start(start, tmp_path):
+    def run():
+        with start(1, seed=7) as c:
+            saves = c.checkpoints(tmp_path)
+            is_resumed = saves.restore() is not None
+            draws = c.fetch([c.schedule(draw) for _ in range(5)])
+            if not is_resumed:
+                saves.save()
+            return draws
+
+    first, resumed, resumed_again = run(), run(), run()
+    assert not set(first) & set(resumed)
+    assert resumed == resumed_again
+
+
+@pytest.mark.trio
+async def test_a_restore_that_is_cut_short_restores_everything_or_nothing(tmp_path, autojump_clock):
+    async with coordinator.open_coordinator(1, cluster=SimulatedCluster()) as c:
+        epochs, data = await c.variable(0), c.dataset(lambda shard: [], shards=1)
+        saves = c.checkpoints(tmp_path)
+        await saves.save()
+        for tenths_of_a_millisecond in itertools.count():
+            data.next_epoch()
+            await epochs.assign_add(1)
+            with trio.move_on_after(tenths_of_a_millisecond / 10_000) as limit:
+                await saves.restore()
+            assert await epochs.read() == data.epoch
+            if not limit.cancelled_caught:
+                break
+        assert tenths_of_a_millisecond > 1 and data.epoch == 0
