@@ -5,12 +5,14 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
 PATIENCE = 60  # seconds; only a test that is failing ever waits this long
 ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "coordinator"]
 
 
 def wait_until(condition):
@@ -74,20 +76,30 @@ def ready_workers(c, count):
     return wait_until(ready)
 
 
+def run(*command, **options):
+    """Run `command` to a clean end, and return what it printed."""
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@contextmanager
 def script(folder, source, **options):
-    """Start `source` as a user's main script."""
+    """Start `source` as a user's main script. The end of the block waits for it."""
     path = Path(folder, "train.py")
     path.write_text(textwrap.dedent(source))
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
-    return subprocess.Popen([sys.executable, str(path)], cwd=folder, **options)
+    with subprocess.Popen([sys.executable, str(path)], cwd=folder, **options) as process:
+        try:
+            yield process
+        except BaseException:
+            process.kill()  # or a failing test would hang
+            raise
 
 
 def run_script(folder, source, **options):
     """Run `source` to a clean end, and return what it printed."""
     with script(folder, source, **options) as process:
-        try:
-            out, err = process.communicate(timeout=PATIENCE)
-        finally:
-            process.kill()
+        out, err = process.communicate(timeout=PATIENCE)
     assert process.returncode == 0, err
     return out

@@ -2,14 +2,13 @@
 
 import shutil
 import site
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, run
 from tests.training.test_digits import run_example
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -29,12 +28,6 @@ async def main() -> None:
     async with coordinator.open_coordinator(2, grace=1) as a:
         reveal_type(await (await a.schedule(plain)).fetch())
 """
-
-
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

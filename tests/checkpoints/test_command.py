@@ -1,6 +1,5 @@
 import os
 import subprocess
-import sys
 
 import pytest
 from click.testing import CliRunner
@@ -8,6 +7,7 @@ from click.testing import CliRunner
 from coordinator.checkpoints.folder import Folder
 from coordinator.cli import main
 from tests.checkpoints.samples import save
+from tests.support import COMMAND
 
 
 def run(*args):
@@ -17,7 +17,7 @@ def run(*args):
 def test_list_shows_each_checkpoint_while_its_run_is_live(tmp_path):
     folder = Folder(tmp_path)
     save(folder, 7, 8)
-    command = [sys.executable, "-m", "coordinator", "checkpoints", "list", tmp_path]
+    command = [*COMMAND, "checkpoints", "list", tmp_path]
     _, *rows = subprocess.check_output(command, text=True).splitlines()
     assert [row.split() for row in rows] == [
         [str(each.number), *f"{each.time:%F %T}".split(), "1.0", "kB", '{"step":', f"{step}}}"]

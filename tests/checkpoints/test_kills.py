@@ -4,13 +4,13 @@ import random
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from coordinator.checkpoints import lease
 from coordinator.checkpoints.folder import Folder
 from tests.checkpoints.samples import loaded_step, save
+from tests.support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -23,7 +23,7 @@ def kill_saves(location, options, kills):
     def run(step, fatal_line):
         command = [sys.executable, "-m", "tests.checkpoints.doomed_run", location]
         command += [json.dumps(argument) for argument in (options, step, fatal_line)]
-        return subprocess.run(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2])
+        return subprocess.run(command, stdout=subprocess.PIPE, cwd=ROOT)
 
     folder = Folder(location, keep=1, storage_options=options)
     run(0, None)

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import coordinator
-from tests.clusters.hosts import COMMAND, TOKEN, Journal
+from tests.clusters.hosts import TOKEN, Journal
 from tests.clusters.recipes import TRAINING_PATIENCE
-from tests.support import block, is_alive, ready_workers, wait_until
+from tests.support import COMMAND, block, is_alive, ready_workers, wait_until
 
 pytestmark = pytest.mark.slow
 

@@ -1,12 +1,11 @@
 """Each example checks its own result, and says so in its exit status."""
 
 import importlib.util
-import subprocess
 import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, run
 
 
 @pytest.mark.slow
@@ -23,7 +22,5 @@ from tests.support import ROOT
 def test_an_example_reaches_its_result(example, needs, last_words, tmp_path):
     if importlib.util.find_spec(needs) is None:
         pytest.skip(f"{needs} is not installed")
-    command = [sys.executable, ROOT / "examples" / f"{example}.py"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert run.stdout.rstrip().endswith(last_words)
+    shown = run(sys.executable, ROOT / "examples" / f"{example}.py", cwd=tmp_path, timeout=300)
+    assert shown.rstrip().endswith(last_words)

@@ -10,7 +10,7 @@ import pytest
 
 import coordinator
 from coordinator.clusters.listening import ListeningCluster
-from tests.support import block, ready_workers
+from tests.support import COMMAND, block, ready_workers
 
 
 @pytest.mark.slow
@@ -25,9 +25,7 @@ def test_every_host_is_examined_traced_and_asked_for_stacks(tmp_path, flag, comm
             (info / "METADATA").write_text(f"Name: skewed\nVersion: {version}\n")
             words = ["worker", "--workers", "1", "--connect", cluster.address]
             env = {**os.environ, "COORDINATOR_TOKEN": token, "NAME": name}
-            host = subprocess.Popen(
-                [sys.executable, "-m", "coordinator", *words], env=env, cwd=info.parent
-            )
+            host = subprocess.Popen([*COMMAND, *words], env=env, cwd=info.parent)
             hosts.enter_context(host)
             hosts.callback(host.terminate)
         ready_workers(c, 2)

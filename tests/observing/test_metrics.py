@@ -4,7 +4,7 @@ import socket
 import psutil
 import pytest
 
-from tests.support import block, fail
+from tests.support import PATIENCE, block, fail
 
 prometheus_client = pytest.importorskip("prometheus_client")
 
@@ -17,7 +17,7 @@ def listening():
 def scrape(address):
     from prometheus_client.parser import text_string_to_metric_families
 
-    connection = http.client.HTTPConnection(*address, timeout=60)
+    connection = http.client.HTTPConnection(*address, timeout=PATIENCE)
     connection.request("GET", "/metrics")
     families = text_string_to_metric_families(connection.getresponse().read().decode())
     connection.close()

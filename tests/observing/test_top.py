@@ -14,7 +14,7 @@ import pytest
 import coordinator
 from coordinator.observing import door
 from tests.observing.conftest import ODD_NAME, SPELLED_OUT
-from tests.support import block, is_alive, ready_workers, script, wait_until
+from tests.support import PATIENCE, block, is_alive, ready_workers, script, wait_until
 from workers.wire import handshake
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="top needs Linux")
@@ -87,7 +87,7 @@ def test_a_caller_without_the_token_is_told_nothing(start, command):
         wrong.connect(f"\0{found.name}")
         with pytest.raises(handshake.Refused):
             handshake.prove(wrong, b"another token", dialled=True)
-        wrong.settimeout(60)
+        wrong.settimeout(PATIENCE)
         assert wrong.recv(1) == b""
         assert "generation 0" in command("top", "ME", "--interval", 0.05)
 
@@ -117,16 +117,14 @@ def test_top_chooses_among_runs_and_a_killed_one_leaves_nothing(
     """
     (scratch := tmp_path / "scratch").mkdir()
     with script(tmp_path, source, env={**os.environ, "TMPDIR": str(scratch)}) as process:
-        try:
-            process.stdout.readline()
-            monkeypatch.setattr(psutil, "pids", lambda: [process.pid])
-            assert "train.py" in command("top", "--interval", 0.05)
-            start(0)
-            monkeypatch.setattr(psutil, "pids", lambda: [process.pid, os.getpid()])
-            assert f"give one's PID:\n  {process.pid}: " in command("top", code=1)
-            [found] = door.find(process.pid)
-        finally:
-            process.kill()
+        process.stdout.readline()
+        monkeypatch.setattr(psutil, "pids", lambda: [process.pid])
+        assert "train.py" in command("top", "--interval", 0.05)
+        start(0)
+        monkeypatch.setattr(psutil, "pids", lambda: [process.pid, os.getpid()])
+        assert f"give one's PID:\n  {process.pid}: " in command("top", code=1)
+        [found] = door.find(process.pid)
+        process.kill()
     assert "no coordinator is open" in command("top", process.pid, code=1)
     assert found.name not in Path("/proc/net/unix").read_text()
     wait_until(lambda: not os.listdir(scratch))

@@ -96,10 +96,8 @@ def test_a_killed_runs_trace_can_be_read_wherever_it_was_cut(tmp_path):
     """
     path = tmp_path / "trace.json"
     with script(tmp_path, source) as process:
-        try:
-            wait_until(lambda: path.exists() and '"float"' in path.read_text())
-        finally:
-            process.kill()
+        wait_until(lambda: path.exists() and '"float"' in path.read_text())
+        process.kill()
     text = path.read_text()
     whole = text.index("}}", text.index('"float"')) + 2
     for size in range(text.index("}}", text.index('"int"')) + 2, len(text) + 1):

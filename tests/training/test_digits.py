@@ -1,6 +1,5 @@
 """The example, as users run it and against the same loop run serially."""
 
-import subprocess
 import sys
 from functools import partial
 
@@ -10,14 +9,13 @@ from sklearn.datasets import load_digits
 
 from examples import digits
 from tests.samples import die_once
-from tests.support import ROOT
+from tests.support import ROOT, run
 
 
 def run_example(folder, python=sys.executable, example=ROOT / "examples/digits.py"):
-    done = subprocess.run([python, example, "run"], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert f"after {digits.PLANNED_UPDATES} of {digits.PLANNED_UPDATES}" in done.stdout
-    return done.stdout
+    shown = run(python, example, "run", cwd=folder)
+    assert f"after {digits.PLANNED_UPDATES} of {digits.PLANNED_UPDATES}" in shown
+    return shown
 
 
 @pytest.mark.slow
