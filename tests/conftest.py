@@ -1,4 +1,5 @@
 import itertools
+import socket
 
 import pytest
 
@@ -38,6 +39,18 @@ def torch():
 @pytest.fixture
 def jax():
     return pytest.importorskip("jax")
+
+
+@pytest.fixture
+def port():
+    """A port on loopback that refuses calls until the test listens on it.
+
+    It stays bound, so the kernel hands it to nobody else meanwhile.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 @pytest.fixture

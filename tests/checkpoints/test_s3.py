@@ -1,14 +1,13 @@
 import os
 import subprocess
-import sys
 
 import pytest
 
 from coordinator.checkpoints import lease
 from coordinator.checkpoints.bucket import Bucket
 from coordinator.checkpoints.folder import Folder
-from tests.checkpoints.conftest import free_ports
 from tests.checkpoints.samples import loaded_step, save, steps
+from tests.support import COMMAND
 from workers.errors import CheckpointError
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -106,9 +105,9 @@ def test_wrong_credentials_are_an_error_and_not_an_empty_folder(open_folder):
         open_folder(secret="wrong").load()
 
 
-def test_a_server_that_is_down_is_an_error_and_not_an_empty_folder(open_folder):
+def test_a_server_that_is_down_is_an_error_and_not_an_empty_folder(open_folder, port):
     folder = open_folder(
-        endpoint_url=f"http://127.0.0.1:{free_ports(1)[0]}",
+        endpoint_url=f"http://127.0.0.1:{port}",
         config_kwargs={"retries": {"max_attempts": 0}},
     )
     with pytest.raises(CheckpointError, match="Could not connect"):
@@ -117,6 +116,6 @@ def test_a_server_that_is_down_is_an_error_and_not_an_empty_folder(open_folder):
 
 def test_the_command_takes_its_credentials_from_the_environment(s3, open_folder):
     save(open_folder(), 1)
-    command = [sys.executable, "-m", "coordinator", "checkpoints", "verify", s3.url]
+    command = [*COMMAND, "checkpoints", "verify", s3.url]
     output = subprocess.check_output(command, env=os.environ | s3.env, text=True)
     assert output == f"{s3.url}/ckpt-1: ok\n"

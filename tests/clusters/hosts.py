@@ -1,17 +1,14 @@
 """The real `coordinator worker` and `coordinator server`, as a test sees them."""
 
 import os
-import socket
 import subprocess
-import sys
 from contextlib import suppress
 
 import psutil
 
-from tests.support import PATIENCE, wait_until
+from tests.support import COMMAND, PATIENCE, wait_until
 
 TOKEN = "the-token-of-these-tests"
-COMMAND = [sys.executable, "-m", "coordinator"]
 
 
 class HostProcess:
@@ -60,11 +57,6 @@ class HostProcess:
                     process.kill()
         self.wait()
         print(self.log[-20_000:])  # shown if the test has failed
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
 
 
 class Journal:

@@ -13,7 +13,8 @@ import pytest
 
 import coordinator
 from tests.clusters.certificates import tls_folder
-from tests.clusters.hosts import TOKEN, Journal, free_port
+from tests.clusters.hosts import TOKEN, Journal
+from tests.core.world import World
 from tests.support import PATIENCE, block, is_alive, ready_workers, wait_until
 from workers.wire import admission, tcp
 from workers.wire.admission import Attach, Goodbye, Join, Versions, Welcome
@@ -39,8 +40,8 @@ def is_dropped(sock):
     return True
 
 
-def test_hosts_that_start_first_do_the_work_and_end_with_the_run(start, launch, tmp_path):
-    address, tls = f"127.0.0.1:{free_port()}", tls_folder(tmp_path / "tls")
+def test_hosts_that_start_first_do_the_work_and_end_with_the_run(start, launch, port, tmp_path):
+    address, tls = f"127.0.0.1:{port}", tls_folder(tmp_path / "tls")
     options = [f"--connect={address}", f"--tls={tls}"]
     worker = launch("worker", "--workers=2", "--no-servers", "--ready-file=ready", *options)
     server = launch("server", *options)
@@ -156,7 +157,8 @@ def test_another_protocol_is_refused_and_other_packages_are_warned_of(start, clu
     assert f"Host odd has numpy 0.1 (here {np.__version__})." in difference
 
 
-def test_a_port_in_use_is_named_and_is_free_again_after_the_run(start, cluster):
+def test_a_port_in_use_is_named_and_is_free_again_after_the_run(start, port):
+    cluster = coordinator.ListeningCluster(f"127.0.0.1:{port}", token=TOKEN)
     c = start(cluster=cluster)
     again = coordinator.ListeningCluster(cluster.address, token=TOKEN)
     with pytest.raises(OSError, match=f"listen on {cluster.address}: Address already in use. Ch"):
@@ -170,7 +172,9 @@ def test_a_port_in_use_is_named_and_is_free_again_after_the_run(start, cluster):
     start(cluster=again)
 
 
-def test_with_no_host_there_is_a_warning_and_then_an_error(start, cluster):
+def test_with_no_host_there_is_a_warning_and_then_an_error(start, cluster, monkeypatch):
+    # Or one late tick could pass over both the time of the warning and the limit.
+    monkeypatch.setattr("coordinator.core.machine.WARN_WITHOUT_WORKERS_SECONDS", 0)
     c = start(cluster=cluster, start_timeout=0.6)
     with (
         pytest.warns(RuntimeWarning, match="there is no worker"),
@@ -179,12 +183,19 @@ def test_with_no_host_there_is_a_warning_and_then_an_error(start, cluster):
         c.schedule(int).fetch()
 
 
-def test_an_unreachable_coordinator_is_one_message(launch):
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{reserved.getsockname()[1]}"
-        lonely = launch("worker", f"--connect={address}", "--timeout=0")
-        assert lonely.wait() == 1
+def test_the_warning_comes_halfway_through_a_short_start_timeout():
+    world = World(0, start_timeout=4)
+    world.put()
+    world.wait(1.5)
+    assert "no_workers" not in [event.name for event in world.events]
+    world.wait(1)
+    assert "no_workers" in [event.name for event in world.events]
+
+
+def test_an_unreachable_coordinator_is_one_message(launch, port):
+    address = f"127.0.0.1:{port}"
+    lonely = launch("worker", f"--connect={address}", "--timeout=0")
+    assert lonely.wait() == 1
     (line,) = lonely.log.splitlines()
     assert f"could not reach a coordinator at {address}" in line and "Check that" in line
 
@@ -245,8 +256,8 @@ def test_a_killed_host_or_supervisor_leaves_nothing_behind(start, cluster, host,
 
 
 @slow
-def test_a_host_outlives_a_killed_coordinator_and_joins_the_next(start, launch):
-    address = f"127.0.0.1:{free_port()}"
+def test_a_host_outlives_a_killed_coordinator_and_joins_the_next(start, launch, port):
+    address = f"127.0.0.1:{port}"
     program = (
         "import coordinator, time\n"
         f"c = coordinator.Coordinator(cluster=coordinator.ListeningCluster({address!r}))\n"
@@ -265,8 +276,8 @@ def test_a_host_outlives_a_killed_coordinator_and_joins_the_next(start, launch):
 
 
 @slow
-def test_a_paused_coordinator_keeps_its_hosts(launch, flag):
-    address, resumed = f"127.0.0.1:{free_port()}", flag()
+def test_a_paused_coordinator_keeps_its_hosts(launch, port, flag):
+    address, resumed = f"127.0.0.1:{port}", flag()
     program = f"""if True:
         import coordinator, os, signal
         cluster = coordinator.ListeningCluster({address!r})
@@ -298,8 +309,8 @@ def test_a_host_whose_preload_fails_does_not_come_back_to_fail_again(start, clus
 
 
 @slow
-def test_sigterm_ends_a_host_that_is_still_calling(launch):
-    lonely = launch("server", f"--connect=127.0.0.1:{free_port()}")
+def test_sigterm_ends_a_host_that_is_still_calling(launch, port):
+    lonely = launch("server", f"--connect=127.0.0.1:{port}")
     lonely.says("waiting")
     lonely.process.terminate()
     assert lonely.wait() == 0

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 import coordinator
 from coordinator.cli import main
 from coordinator.clusters.spec import find_spec
-from tests.clusters.hosts import TOKEN, free_port
+from tests.clusters.hosts import TOKEN
 from workers.wire.credentials import Credentials
 from workers.wire.tcp import Address
 
@@ -102,12 +102,13 @@ def test_both_sides_of_a_slurm_job_agree_and_an_address_overrides_it(monkeypatch
     assert find_spec().coordinator == ("login", 7070)
 
 
-def test_a_run_needs_nothing_but_tf_config_and_a_token_file(start, launch, tmp_path, monkeypatch):
+def test_a_run_needs_nothing_but_tf_config_and_a_token_file(
+    start, launch, port, tmp_path, monkeypatch
+):
     def tf_config(job):
         cluster = CLUSTER | {"chief": [f"localhost:{port}"]}
         return json.dumps({"cluster": cluster, "task": {"type": job, "index": "0"}})
 
-    port = free_port()
     (tmp_path / "token").write_text(f"{TOKEN}\n")
     monkeypatch.setenv("COORDINATOR_TOKEN_FILE", str(tmp_path / "token"))
     monkeypatch.setenv("TF_CONFIG", tf_config("chief"))
