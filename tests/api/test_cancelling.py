@@ -169,16 +169,20 @@ def test_a_shield_puts_off_the_interrupt_but_not_the_news(c, flag):
 
 
 def test_an_import_is_never_left_half_done(start, flag, tmp_path, monkeypatch):
+    started, release = flag(), flag()
     (tmp_path / "slow_module.py").write_text(
-        "import coordinator, time\n"
-        f"open({(started := flag()).path!r}, 'w').close()\n"
-        "for _ in range(20): time.sleep(0.005)\n"
+        "import time\n"
+        "from tests.support import Flag, block\n"
+        f"block(Flag({started.path!r}), Flag({release.path!r}))\n"
+        "time.sleep(0.1)  # several signals arrive meanwhile\n"
         "IS_WHOLE = True\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     c = start(1)
     value = c.schedule(lambda: (__import__("slow_module"), time.sleep(999)))
-    wait_until(started.is_set)
+    started.wait()
+    value.cancel()
+    release.set()
     cancelled(value)
     assert c.schedule(lambda: __import__("sys").modules["slow_module"].IS_WHOLE).fetch()
 

@@ -220,19 +220,21 @@ def test_a_hundred_failed_rounds_leak_nothing(c):
     def held():
         gc.collect()
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        return [(each.num_fds(), each.num_threads()) for each in processes], len(gc.get_objects())
+        threads = {thread.id for each in processes for thread in each.threads()}
+        return [each.num_fds() for each in processes], threads, len(gc.get_objects())
 
     ready_workers(c, 2)
     logging.disable()  # pytest keeps every record
     try:
         round_()
-        before, objects = held()
+        before, threads, objects = held()
         for _ in range(100):
             round_()
-        after, objects_after = held()
+        after, threads_after, objects_after = held()
     finally:
         logging.disable(logging.NOTSET)
     assert (after, c.generation) == (before, 101)
+    assert threads_after <= threads  # one that an earlier test left idle may have ended
     assert objects_after - objects < 200
 
 

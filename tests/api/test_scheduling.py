@@ -311,7 +311,7 @@ def test_closing_settles_every_handle_and_releases_every_waiter(c, flag):
     assert all(value.done() for value in values)
 
 
-def test_a_closed_coordinator_leaves_no_thread_or_descriptor(start):
+def test_a_closed_coordinator_leaves_no_thread_or_descriptor():
     def held():
         gc.collect()
         return threading.active_count(), len(os.listdir("/proc/self/fd"))

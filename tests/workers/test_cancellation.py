@@ -44,7 +44,11 @@ def test_deregistering_waits_for_a_cancel_in_progress(halfway):
     manager, release = halfway
     with ThreadPoolExecutor() as pool:
         outcome = pool.submit(lambda: (manager.deregister(1), manager.is_cancelled))
-        release.set()
+        try:
+            with pytest.raises(TimeoutError):
+                outcome.result(0.05)
+        finally:
+            release.set()
         assert outcome.result() == (False, True)
 
 
