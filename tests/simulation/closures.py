@@ -17,7 +17,7 @@ class Boom(Exception):
 
 class Tally:
     def __init__(self):
-        self.total = 0
+        self.total, self.saved = 0, None
 
     def add(self, closure, nth, generation):
         self.total += 1
@@ -31,6 +31,17 @@ class Tally:
     @read_only
     def read(self):
         return self.total
+
+    @read_only
+    def since_checkpoint(self):
+        """The writes since the state that it was restored to, and what ran when that was saved."""
+        return self.total - self.saved["total"], self.saved["running"]
+
+    def state_dict(self):
+        return {"total": self.total, "running": referee.running()}
+
+    def load_state_dict(self, state):
+        self.total, self.saved = state["total"], state
 
 
 def plain(*args):
@@ -121,6 +132,8 @@ async def _perform(style, steps, tallies, data=None):
                     result = await style.result(context.broadcast(context.rank, root=argument))
                 case "barrier":
                     await style.result(context.barrier())
+                case "report":
+                    context.report(nth)
                 case "echo":
                     context.give("out", await style.result(context.take("in")))
             results.append(result)

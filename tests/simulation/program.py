@@ -4,22 +4,23 @@ import math
 import random
 from collections import Counter
 from contextlib import aclosing, suppress
+from types import SimpleNamespace
 
 import trio
 import trio.testing
 
 import coordinator
+from coordinator.checkpoints.handle import Checkpoints
 from coordinator.core.closure import FAILED, SUCCEEDED
-from coordinator.testing.faults import FAULTS
 from tests.simulation import closures
 from tests.simulation.closures import Boom, Tally
 from tests.simulation.referee import Broken, Referee
+from tests.simulation.storm import Storm
 
 # Virtual seconds. The limits are short, so that a fault often outlasts them.
 HEARTBEAT_TIMEOUT, SERVER_TIMEOUT, START_TIMEOUT = 0.1, 0.5, 3.0
 PATIENCE = 30  # for the program to end once the faults have
 
-POINTS = ("start", "write", "written", "finish")
 ERRORS = (
     Boom,
     coordinator.ClosureCancelled,
@@ -50,6 +51,16 @@ def simulate(seed):
     return program
 
 
+class Shelf:
+    """In place of a folder. Files have tests of their own, with real kills and full disks."""
+
+    def save(self, parts, meta):
+        self._saved = SimpleNamespace(number=1, path="the shelf", meta=meta), parts
+
+    def load(self):
+        return self._saved
+
+
 class Program:
     def __init__(self, seed):
         self.random = random.Random(f"program {seed}")
@@ -60,7 +71,6 @@ class Program:
         self._tallies = []
         self._kept = []  # or the collector would choose when they are released
         self._unexcused = []  # handles whose failure must still be reported
-        self._is_calm = False
 
     async def run(self):
         random, referee = self.random, self.referee
@@ -81,7 +91,7 @@ class Program:
             closes_in_storm = random.random() < 0.1
             with trio.move_on_after(1 + PATIENCE) as patience:
                 async with trio.open_nursery() as tasks:
-                    tasks.start_soon(self._storm)
+                    tasks.start_soon(Storm(referee, random, 2 * HEARTBEAT_TIMEOUT).blow)
                     tasks.start_soon(self._meddle)
                     for _ in range(random.randint(3, 8)):
                         await self._attempt(random.choice(self.ACTIONS))
@@ -93,37 +103,6 @@ class Program:
             referee.require(not patience.cancelled_caught, "no progress after the faults stopped")
             await self.c.aclose()
         self._check_results()
-
-    # Faults
-
-    async def _storm(self):
-        random, referee = self.random, self.referee
-        faults = random.sample(FAULTS, random.randint(1, len(FAULTS)))
-        referee.may_lose_servers = servers = random.random() < 0.15
-        for _ in range(random.randint(0, 3)):
-            referee.at(random.choice(POINTS), self._strike, nth=random.randint(1, 6))
-        if servers:
-            referee.at("fence", self._strike, nth=random.randint(1, 6))
-        try:
-            with referee.chaos(random.choice([0.005, 0.02, 0.1]), faults=faults, servers=servers):
-                await trio.sleep(random.uniform(0.02, 0.3))
-        finally:
-            self._is_calm = True
-
-    def _strike(self, process):
-        if self._is_calm:
-            return
-        seconds = self.random.uniform(0, 2 * HEARTBEAT_TIMEOUT)
-        match self.random.randrange(5):
-            case 0:
-                process.freeze(seconds)
-            case 1:
-                process.host.cut_off(seconds)
-            case 2:
-                process.cut_off(seconds)
-                process.kill()  # what it has sent arrives long after its death
-            case _:
-                process.kill()
 
     async def _meddle(self):
         """Another task of the user's, which acts while the first waits."""
@@ -178,7 +157,7 @@ class Program:
         expected = [(shard, position) for shard in range(shards) for position in range(2)]
         self.referee.require(records == expected, f"an epoch read {records}")
         for result in results:
-            self._check_result(result)
+            self.referee.check_result(result)
 
     async def read_past_the_end(self):
         self._kept.append(data := self.c.dataset(closures.records, shards=1))
@@ -202,7 +181,7 @@ class Program:
             for steps in items[:wanted]:
                 number, _ = result = await anext(results)
                 self.referee.require(self.referee.steps[number] == steps, "`map` is out of order")
-                self._check_result(result)
+                self.referee.check_result(result)
 
     async def partial_run(self):
         steps, names = (("add", 0), ("echo", None)), {"feeds": ["in"], "fetches": ["out"]}
@@ -211,6 +190,33 @@ class Program:
         async with run:
             run.feed(**{"in": 7})
             self.referee.require(await run.fetch("out") == 7, "a partial run gave the wrong value")
+
+    async def reports(self):
+        steps = ("report", None), *self._steps({}), ("report", None)
+        handle = await self._schedule(self._function(), steps, self._options())
+        heard = [nth async for _, nth in self.c.reports([handle])]
+        self.referee.require(handle.done(), "outlived its reports", handle)
+        if handle._closure.state == SUCCEEDED:
+            self.referee.require(heard[-2:] == [0, len(steps) - 1], f"reported {heard}", handle)
+
+    async def checkpoint(self):
+        saves = Checkpoints(self.c._session, self.c._state, Shelf())
+        await self._while_scheduling(saves.save)
+        with suppress(Boom, coordinator.CoordinatorError):
+            await self.schedule()
+            await self.sleep()
+        self._unexcused.clear()
+        try:
+            late = await self._while_scheduling(saves.restore)
+        except coordinator.ServerLost:
+            await self.cancel_all()
+            raise
+        await self.c.fetch(late)
+        await self.sleep()  # for an old write that is still on its way
+        writes, running = await self._tallies[0].since_checkpoint()
+        self.referee.require(not running, f"were running during a save: {running}")
+        self.referee.require(writes == len(late), f"{writes} writes were applied after a restore")
+        self.counts["restored"] += 1
 
     async def join(self):
         earlier = self._unexcused.copy()
@@ -248,6 +254,7 @@ class Program:
     ACTIONS = (
         *(schedule, schedule, schedule, burst, burst, gang, gang, epoch, map, partial_run),
         *(join, join, fetch, fetch, cancel, cancel_all, resize, sleep, read_past_the_end, share),
+        *(reports, checkpoint),
     )
 
     async def _attempt(self, action):
@@ -292,9 +299,31 @@ class Program:
     async def _host(self):
         while True:
             with suppress(coordinator.ServerLost):
-                self._tallies = [await self.c.host(Tally), await self.c.host(Tally)]
-                self._kept.append(self._tallies)
+                self._kept.append(tallies := [])
+                for _ in range(2):
+                    tallies.append(await self.c.host(Tally))
+                self._tallies = tallies
                 return
+
+    async def _while_scheduling(self, call):
+        """Await `call()`, during which another task may schedule a write. Returns its handles."""
+        queue, late, failure = self.c._session.queue, [], None
+
+        async def schedule():
+            await self.sleep()
+            if queue.is_accepting and not queue.queued:  # so that it neither waits nor reports
+                late.append(await self._schedule(closures.plain, (("add", 0),), {}))
+
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(schedule)
+            try:
+                await call()
+            except Exception as error:
+                failure = error  # raised outside, or the nursery would wrap it
+            tasks.cancel_scope.cancel()
+        if failure is not None:
+            raise failure
+        return late
 
     async def _schedule(self, fn, steps, options):
         handle = await self.c.schedule(fn, steps, self._tallies if steps else None, **options)
@@ -340,28 +369,8 @@ class Program:
                 self.referee.require(
                     number == handle._closure.number, "has another's value", handle
                 )
-                self._check_result(result)
+                self.referee.check_result(result)
         statistics = self.c.statistics()
         for total in ("scheduled", "succeeded", "failed", "cancelled", "retried", "workers_lost"):
             self.counts[total] += getattr(statistics, total)
         self.counts["writes"] += len(self.referee.replies)
-
-    def _check_result(self, result):
-        """Each write was applied, and the closure got the reply of that one application."""
-        referee, (number, results) = self.referee, result
-        for nth, ((step, argument), gave) in enumerate(
-            zip(referee.steps[number], results, strict=True)
-        ):
-            size = len(referee.gangs.get(number, ()))
-            match step:
-                case "add" | "slow_add":
-                    expected = referee.replies.get(
-                        (number, nth), gave if referee.may_lose_servers else "a write"
-                    )
-                case "all_reduce":
-                    expected = size * (size + 1) // 2
-                case "broadcast":
-                    expected = argument
-                case _:
-                    continue
-            referee.require(gave == expected, f"got {gave} from {step}, not {expected}", number)

@@ -40,7 +40,7 @@ class Referee(SimulatedCluster):
         self.records = {}
         self.cancelled = set()  # closures, at the program's wish
         self.may_lose_servers = False
-        self._open = {}  # unsettled, each with the generation in which it was scheduled
+        self._unsettled = {}  # each with the generation in which it was scheduled
         self._outcomes = {}
 
     @property
@@ -98,6 +98,9 @@ class Referee(SimulatedCluster):
             first = self.records.setdefault(number, record)
             self.require(first == record, "read another record when retried", self.closures[number])
 
+    def running(self):
+        return [closure.number for closure in self._unsettled if self._running(closure)]
+
     # What the core believes
 
     async def _serve(self, runtime):
@@ -106,7 +109,10 @@ class Referee(SimulatedCluster):
         def follow(closure, *args, **kwargs):
             placement = closure.placement
             if is_queued := put(closure, *args, **kwargs):
-                self.closures[closure.number], self._open[closure] = closure, closure.generation
+                self.closures[closure.number], self._unsettled[closure] = (
+                    closure,
+                    closure.generation,
+                )
                 if isinstance(placement, Member):
                     self.gangs[closure.number] = placement.gang.members
             return is_queued
@@ -142,18 +148,38 @@ class Referee(SimulatedCluster):
         accounted = queue.queued + len(attempts) + sum(queue.totals.values())
         self.require(accounted == queue.scheduled, "a closure is lost, or is counted twice")
         self.require(queue.is_recovering or not draining, "the drain ended with attempts left")
-        for closure in [each for each in self._open if each.state >= SUCCEEDED]:
-            self._settled(closure, self._open.pop(closure))
+        for closure in [each for each in self._unsettled if each.state >= SUCCEEDED]:
+            self._settled(closure, self._unsettled.pop(closure))
         if self.complaints:
             raise Broken(self.complaints[0])
 
     def check_clean_slate(self):
         """For when an error has just been reported, or `cancel_all` has returned."""
         queue = self.machine.queue
-        for closure in self._open:
+        for closure in self._unsettled:
             self.require(closure.is_settled, "outlived a cancel-all", closure)
         is_fresh = queue.is_recovering or not queue.cancellation_manager.is_cancelled
         self.require(is_fresh, "a cancelled manager is still in use")
+
+    def check_result(self, result):
+        """Each write was applied, and the closure got the reply of that one application."""
+        number, results = result
+        for nth, ((step, argument), gave) in enumerate(
+            zip(self.steps[number], results, strict=True)
+        ):
+            size = len(self.gangs.get(number, ()))
+            match step:
+                case "add" | "slow_add":
+                    expected = self.replies.get(
+                        (number, nth), gave if self.may_lose_servers else "a write"
+                    )
+                case "all_reduce":
+                    expected = size * (size + 1) // 2
+                case "broadcast":
+                    expected = argument
+                case _:
+                    continue
+            self.require(gave == expected, f"got {gave} from {step}, not {expected}", number)
 
     def check_closed(self):
         for closure in self.closures.values():

@@ -1,3 +1,4 @@
+import math
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from tests.support import ROOT
 from workers.server.ledger import Ledger
 
 refuses = Ledger.refuses
+NEVER_HELD = property(lambda self: math.inf, lambda self, number: None)
 
 # What to take out, what to put in its place, and what must then be seen to go wrong.
 SAFEGUARDS = {
@@ -35,6 +37,10 @@ SAFEGUARDS = {
         (Ledger, "replay", lambda self, stamp, handle, method: None),
         "had a write applied twice",
     ),
+    "checkpoint's hold on new closures": (
+        (ClosureQueue, "held_from", NEVER_HELD),
+        "were running during a save|writes were applied after a restore",
+    ),
 }
 QUICK = ("generation check", "fence against old generations", "write de-duplication")
 
@@ -46,7 +52,8 @@ QUICK = ("generation check", "fence against old generations", "write de-duplicat
 )
 def test_random_programs_keep_the_promises_under_random_faults(seeds):
     counts = [simulate(seed).counts for seed in seeds]
-    for met in ("gang", "epoch", "writes", "retried", "cancelled", "Boom", "WorkerCrashed"):
+    did = ("gang", "epoch", "reports", "restored", "writes", "retried", "cancelled")
+    for met in (*did, "Boom", "WorkerCrashed"):
         assert any(each[met] for each in counts), f"no run met {met}"
 
 
@@ -56,7 +63,7 @@ def test_random_programs_keep_the_promises_under_random_faults(seeds):
 )
 def test_the_simulation_fails_without(safeguard, monkeypatch):
     patch, symptom = SAFEGUARDS[safeguard]
-    monkeypatch.setattr(*patch)
+    monkeypatch.setattr(*patch, raising=patch[2] is not NEVER_HELD)
     # Searched for, as any change to the messages gives each seed another run.
     for seed in range(2000):
         try:
