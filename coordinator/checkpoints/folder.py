@@ -14,6 +14,7 @@ from coordinator.checkpoints import cleanup
 from coordinator.checkpoints.bucket import Bucket
 from coordinator.checkpoints.disk import Disk
 from coordinator.checkpoints.manifest import (
+    MANIFEST,
     Damaged,
     Manifest,
     NewerFormat,
@@ -21,7 +22,7 @@ from coordinator.checkpoints.manifest import (
     check_meta,
     describe,
 )
-from coordinator.checkpoints.slot import Slot, scan
+from coordinator.checkpoints.slot import Slot, number_of, scan
 from coordinator.checkpoints.store import Store
 from coordinator.logs import log
 from workers.errors import CheckpointError
@@ -91,12 +92,14 @@ class Folder:
         log.info("checkpoint_saved", path=checkpoint.path, size=checkpoint.size)
         return checkpoint
 
-    def load(self) -> tuple[Checkpoint, dict[str, Part]] | None:
-        """Reads the newest whole checkpoint, warning of each damaged one that it passes.
+    def load(self, number: int | None = None) -> tuple[Checkpoint, dict[str, Part]] | None:
+        """Reads checkpoint `number`, or else the newest whole one, warning of each damaged one.
 
         Returns None only if there is no checkpoint, whole or damaged.
         """
         with self._explained("read the checkpoints in"):
+            if number is not None:
+                return self._load_only(number)
             for _ in range(LOAD_ATTEMPTS):
                 slots = scan(self._store)
                 found, damage = _read_newest(slots)
@@ -145,6 +148,18 @@ class Folder:
         with self._writing, cleanup.tolerating("checkpoint_claim_not_released", self.location):
             self._store.release()
 
+    def _load_only(self, number: int) -> tuple[Checkpoint, dict[str, Part]]:
+        slots = {slot.number: slot for slot in self._committed()}
+        if number not in slots:
+            raise CheckpointError(
+                f"{self.location} has no checkpoint {number}, only {[*slots]}. A larger `keep` "
+                "would have kept more."
+            )
+        found, damage = _read_newest([slot := slots[number]])
+        if found is None:
+            raise CheckpointError(f"{slot.path} is damaged: {damage[slot]}. Restore another.")
+        return found
+
     def _committed(self) -> builtins.list[Slot]:
         return [slot for slot in scan(self._store) if slot.committed]
 
@@ -158,6 +173,14 @@ class Folder:
     @contextlib.contextmanager
     def _explained(self, action: str) -> Iterator[None]:
         try:
+            # Taken for an empty folder, it would have training start again from nothing.
+            if (number := number_of(self.location.rpartition("/")[2])) and self._store.scan(
+                MANIFEST
+            ):
+                raise CheckpointError(
+                    f"{self.location} is a single checkpoint. Give the folder that holds it; "
+                    f"`restore({number})` then loads this one."
+                )
             yield
         except OSError as error:
             raise CheckpointError(

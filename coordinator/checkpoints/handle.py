@@ -7,6 +7,7 @@ from functools import partial
 from pickle import PickleBuffer
 from typing import Any
 
+from coordinator.api import checks
 from coordinator.api.session import Session
 from coordinator.api.state import Ask, Entry, State
 from coordinator.checkpoints.folder import Folder
@@ -33,13 +34,13 @@ class Checkpoints:
         """
         return self._session.mode.run(self._save(meta))
 
-    def restore(self) -> Any:
-        """Cancel everything and load the newest whole checkpoint into the existing handles.
+    def restore(self, number: int | None = None) -> Any:
+        """Cancel everything, and load checkpoint `number` or else the newest whole one.
 
         Returns its meta, or None if there is no checkpoint. A pending error is dropped. If the
         checkpoint does not fit, this raises `CheckpointError` and no object has changed.
         """
-        return self._session.mode.run(self._restore())
+        return self._session.mode.run(self._restore(number))
 
     def list(self) -> Any:
         """The checkpoints, oldest first, each with `number`, `path`, `meta`, `size` and `time`."""
@@ -61,12 +62,13 @@ class Checkpoints:
             _release(session)  # training goes on while the files are written
             return await session.offload(partial(self._folder.save, parts, meta))
 
-    async def _restore(self) -> dict[str, Any] | None:
+    async def _restore(self, number: int | None) -> dict[str, Any] | None:
         session, queue = self._session, self._session.queue
+        number = None if number is None else checks.count("number", number, 1)
         async with _holding(session, self._state):
             await session.cancel_all()
             session.call(lambda: queue.report(queue.reports))
-            if (loaded := await session.offload(self._folder.load)) is None:
+            if (loaded := await session.offload(partial(self._folder.load, number))) is None:
                 return None
             checkpoint, parts = loaded
             entries = [*self._state.entries.values()]

@@ -111,14 +111,19 @@ class Slot:
         return data
 
 
+def number_of(directory: str) -> int | None:
+    match = re.fullmatch(rf"{PREFIX}([1-9][0-9]*)", directory)
+    return int(match[1]) if match else None
+
+
 def scan(store: Store) -> list[Slot]:
     """Every slot in the store, oldest first."""
     slots = []
     for entry, names in store.scan(PREFIX).items():
-        if match := re.fullmatch(rf"{PREFIX}([1-9][0-9]*)", entry):
+        if number := number_of(entry):
             pending = PENDING in names
             committed = MANIFEST in names or (bool(names) and not pending)
-            slots.append(Slot(store, int(match[1]), committed, pending))
+            slots.append(Slot(store, number, committed, pending))
     return sorted(slots, key=lambda slot: slot.number)
 
 

@@ -6,6 +6,7 @@ import pytest
 import trio
 
 import coordinator
+from coordinator import CheckpointError
 from coordinator.testing import SimulatedCluster
 
 
@@ -26,6 +27,30 @@ def test_a_resumed_run_does_not_repeat_the_random_numbers_of_its_start(start, tm
     first, resumed, resumed_again = run(), run(), run()
     assert not set(first) & set(resumed)
     assert resumed == resumed_again
+
+
+def test_an_older_checkpoint_is_restored_by_its_number(start, tmp_path):
+    c = start(0)
+    count, saves = c.variable(0), c.checkpoints(tmp_path, keep=2)
+    for epoch in (1, 2, 3):
+        count.assign(epoch)
+        saves.save({"epoch": epoch})
+    assert saves.restore(2) == {"epoch": 2} and count.read() == 2
+    with pytest.raises(CheckpointError, match=r"no checkpoint 1, only \[2, 3\]"):
+        saves.restore(1)
+    (tmp_path / "ckpt-3" / "manifest.json").write_text("{")
+    with pytest.raises(CheckpointError, match="ckpt-3 is damaged"):
+        saves.restore(3)
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+def test_one_checkpoints_own_path_is_not_taken_for_an_empty_folder(start, tmp_path, scheme):
+    c = start(0)
+    single = c.checkpoints(c.checkpoints(f"{scheme}{tmp_path}").save().path)
+    for call in (single.restore, single.save, single.list):
+        with pytest.raises(CheckpointError, match=r"a single checkpoint.*`restore\(1\)`"):
+            call()
+    assert c.checkpoints(f"{scheme}{tmp_path}/ckpt-9").restore() is None
 
 
 @pytest.mark.trio

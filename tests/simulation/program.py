@@ -57,7 +57,7 @@ class Shelf:
     def save(self, parts, meta):
         self._saved = SimpleNamespace(number=1, path="the shelf", meta=meta), parts
 
-    def load(self):
+    def load(self, number):
         return self._saved
 
 
