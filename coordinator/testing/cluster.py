@@ -85,11 +85,21 @@ class SimulatedCluster(Cluster):
 
         hooks.append(hook)
 
-    async def reached(self, point: str, *, nth: int = 1) -> Process:
-        """Wait for the `nth` process from now to come to `point`. It stays until the next await."""
+    async def reached(self, point: str, *, nth: int = 1, timeout: float = 3600.0) -> Process:
+        """Wait for the `nth` process from now to come to `point`. It stays until the next await.
+
+        Raises `TimeoutError` after `timeout` seconds of virtual time.
+        """
+        limit = checks.seconds("timeout", timeout)
         send, receive = trio.open_memory_channel[Process](1)
         self.at(point, send.send_nowait, nth=checks.count("nth", nth, 1))
-        return await receive.receive()
+        with trio.move_on_after(limit):
+            return await receive.receive()
+        raise TimeoutError(
+            f"{point!r} was not reached {nth} time(s) in {limit:g} s of virtual time. The points "
+            f"reached so far are {sorted(self._world.points_seen)}; check the name, or raise "
+            "`timeout`."
+        )
 
     @contextmanager
     def chaos(

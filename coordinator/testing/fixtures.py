@@ -65,7 +65,12 @@ def simulated_cluster(request: pytest.FixtureRequest, cluster_seed: int) -> Simu
 async def simulated_coordinator(
     simulated_cluster: SimulatedCluster,
 ) -> AsyncIterator[coordinator.AsyncCoordinator]:
-    """Two workers on `simulated_cluster`. What is left after the test is cancelled."""
+    """Two workers on `simulated_cluster`. After the test, an unreported error is raised, and
+    what is still running is cancelled.
+    """
     async with coordinator.open_coordinator(cluster=simulated_cluster) as c:
         yield c
-        await c.aclose()
+        if c._session.queue.error is None:
+            await c.aclose()
+        elif not c._session.queue.is_closed:
+            await c.cancel_all()  # and the end of the block raises the error

@@ -13,7 +13,10 @@ def point(name: str) -> None:
     Outside a simulated cluster this does nothing.
     """
     process = current_process.get()
-    if process is None or not process.is_alive or not (hooks := process._world.points.get(name)):
+    if process is None or not process.is_alive:
+        return
+    process._world.points_seen.add(name)
+    if not (hooks := process._world.points.get(name)):
         return
     for hook in tuple(hooks):
         hook(process)

@@ -20,6 +20,7 @@ class World(Timeline):
         self.is_unwinding = False
         self.held: list[Callable[[], object]] = []  # deliveries that a cut has stopped
         self.points: dict[str, list[Callable[[Process], object]]] = {}
+        self.points_seen: set[str] = set()
         self._slow_share = self.random.choice(SLOW_SHARES)
         self._began = self.now()
 
