@@ -4,10 +4,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from joblib._parallel_backends import AutoBatchingMixin, ParallelBackendBase
-
 from coordinator.api.base import BaseCoordinator
+from coordinator.extras import require
 from workers.errors import CoordinatorError
+
+require("joblib", __name__, "joblib")
+
+from joblib._parallel_backends import AutoBatchingMixin, ParallelBackendBase  # noqa: E402
 
 __all__ = ["Backend"]
 

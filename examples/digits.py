@@ -111,7 +111,7 @@ def train(folder, **options):
         if (meta := saves.restore()) is None:
             saves.save(meta := {"epoch": 0})
         if epoch := meta["epoch"]:
-            print(f"Resuming after epoch {epoch} of {EPOCHS}")
+            print(f"Resuming after epoch {epoch} of {EPOCHS}. To start afresh, delete {folder}")
         bar = progress.add_task("training", total=EPOCHS, completed=epoch)
 
         while epoch < EPOCHS:

@@ -79,12 +79,14 @@ class Hosted(ServedHandle):
             raise AttributeError(name)
         if name not in self._remote.methods:
             raise AttributeError(
-                f"{self._remote.name!r} has no public method {name!r}. A handle reaches only "
-                "methods; to read an attribute, add a @read_only method that returns it."
+                f"{self._remote.name!r} has no public method {name!r}, only {dir(self)}. "
+                "To read an attribute, add a @read_only method that returns it."
             )
 
         async def result(call: Call) -> Any:
             return (await self._caller.call([call]))[0]
+
+        result.__qualname__ = f"{self._remote.name}.{name}"  # in Python's "never awaited" warning
 
         def method(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -97,6 +99,14 @@ class Hosted(ServedHandle):
                 raise
 
         return method
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(
+                f"setting {name!r} on a handle would not reach {self._remote.name!r} on its "
+                "server. Add a method that sets it."
+            )
+        super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
         return list(self._remote.methods)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from workers.hosted import Call, Caller, Remote, ServedHandle, read_only
 
@@ -69,6 +69,7 @@ class Variable(ServedHandle):
         self.shape, self.dtype = layout.shape, layout.dtype
 
     def read(self) -> Any:
+        """A copy of the whole array."""
         return self._caller.run(self._read())
 
     def assign(self, value: Any) -> Any:
@@ -76,6 +77,7 @@ class Variable(ServedHandle):
         return self._caller.run(self._write(self._whole("assign", value)))
 
     def assign_add(self, delta: Any) -> Any:
+        """Add `delta`, which is broadcast to the array's shape."""
         return self._caller.run(self._write(self._whole("assign_add", delta)))
 
     def gather(self, rows: Any) -> Any:
@@ -91,6 +93,9 @@ class Variable(ServedHandle):
             for shard, mask, own in self._split(rows)
         ]
         return self._caller.run(self._write(calls))
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(f"{self!r} is on the servers; call `read()` for its array")
 
     def __repr__(self) -> str:
         return f"<variable {self._layout.name!r} of {self.dtype}, shape {self.shape}>"

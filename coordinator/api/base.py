@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
 from coordinator.api import checks
 from coordinator.api.handles import Dataset, PerWorker, Shared
@@ -18,9 +18,9 @@ from coordinator.clusters.base import Cluster, random_id
 from coordinator.clusters.local import LocalCluster
 from coordinator.core.settings import Settings
 from coordinator.core.statistics import Statistics
+from coordinator.extras import require
 from coordinator.observing.views import MetricsTarget, open_views
 from workers.cancellation import CancellationManager
-from workers.errors import SerializationError
 from workers.wire.messages import Configure
 from workers.wire.serialization import Buffers, pack
 from workers.worker.context import WorkerInfo
@@ -188,6 +188,7 @@ class BaseCoordinator:
         from coordinator.checkpoints.handle import Checkpoints
 
         self._session.check_open()
+        require("checkpoints", "`checkpoints`", "numpy", "safetensors")
         opened = Folder(path, keep, storage_options)
         folder = self._folders.setdefault(opened.location, opened)  # it holds this run's claim
         folder.keep = opened.keep
@@ -202,12 +203,6 @@ class BaseCoordinator:
         from coordinator.api.executor import Executor
 
         return Executor(self._session, checks.options(timeout, retries, isolate=True, name=name))
-
-    def __reduce__(self) -> NoReturn:
-        raise SerializationError(
-            "a coordinator stays in its own process. The closure refers to it, perhaps through "
-            "a global or `self`; pass the closure only what it needs."
-        )
 
     def _mapped(
         self,

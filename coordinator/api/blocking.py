@@ -2,6 +2,7 @@
 
 import atexit
 import threading
+import warnings
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Self, TypeVar, Unpack, overload
 
@@ -18,6 +19,7 @@ from coordinator.observing.diagnostics import Probes, diagnose
 from workers.diagnostics.report import HostReport
 from workers.modes import drive
 from workers.variable import Variable
+from workers.wire.failures import summary
 
 T = TypeVar("T")
 
@@ -103,6 +105,7 @@ class Coordinator(BaseCoordinator):
     def fetch(self, structure: Any) -> Any:
         """Replace each handle in nested lists, tuples and dicts with its result.
 
+        A set, a deque, a view of a dict or an iterator of handles gives a list.
         Raises the error that cancelled a closure, rather than the cancellation.
         """
         return drive(fetch_all(structure))
@@ -187,7 +190,7 @@ class Coordinator(BaseCoordinator):
         session = self._session
         if session.is_forked:
             return
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         session.start_closing()
         if threading.current_thread() is self._thread:
             return
@@ -215,12 +218,24 @@ class Coordinator(BaseCoordinator):
         self._closed = threading.Event()  # Thread.join is unreliable after a Ctrl-C
         self._thread = threading.Thread(target=self._run_loop, name="coordinator", daemon=True)
         self._thread.start()
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
         try:
             drive(self._session.started())
         except BaseException:
             self.close()
             raise
+
+    def _close_at_exit(self) -> None:
+        session, queue = self._session, self._session.queue
+        with session.runtime.lock:
+            error, unsettled = queue.error, queue.queued + queue.inflight
+        self.close()
+        if (error or unsettled) and not session.is_forked:
+            lost = (
+                f"an unreported {summary(error)}" if error else f"{unsettled} closure(s) unfinished"
+            )
+            remedy = "Use the coordinator in a `with` block, or call `join` before the end."
+            warnings.warn(f"the program ended with {lost}. {remedy}", RuntimeWarning, stacklevel=1)
 
     def _run_loop(self) -> None:
         try:

@@ -65,6 +65,8 @@ def environment(env: Any) -> dict[str, str]:
 def options(
     timeout: Any = None, retries: Any = 3, isolate: Any = False, name: Any = None, **unknown: Any
 ) -> Options:
+    if "args" in unknown:
+        raise TypeError("there is no option `args`; the function's arguments follow the function")
     if unknown:
         raise TypeError(
             f"unknown option {min(unknown)!r}. The options are kwargs, timeout, retries, isolate "

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from coordinator.api import checks
 from coordinator.api.generations import GenerationManager
@@ -47,6 +47,12 @@ class Session:
         self.on_close: list[Callable[[], object]] = []
         self.is_forked = False
         sessions.add(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise SerializationError(
+            "a coordinator stays in its own process, as do its checkpoints and executors. The "
+            "closure refers to one, perhaps through a global or `self`; pass it only what it needs."
+        )
 
     # Waiting
 
@@ -123,7 +129,9 @@ class Session:
                 "use it there, or open a new one here"
             )
         if self.queue.is_closed:
-            problem = "the coordinator is closed; open a new one"
+            problem = (
+                "the coordinator is closed; make this call inside its block, or open a new one"
+            )
             raise CoordinatorClosed(problem) from self.runtime.crash
 
     def call(self, job: Callable[[], Any]) -> Any:

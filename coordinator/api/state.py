@@ -4,7 +4,7 @@ import itertools
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +14,7 @@ from coordinator.api import checks
 from coordinator.api.handles import Dataset, handle_ids, install, on_drop, pack_lasting
 from coordinator.api.session import Session
 from coordinator.core.servers import Pending
+from coordinator.extras import require
 from workers.hosted import Call, Hosted, Remote, methods_of
 from workers.variable import ArrayShard, Layout, Variable, blank_shard, split_rows
 from workers.wire import failures
@@ -46,7 +47,8 @@ class State:
     async def host(self, cls: Any, args: tuple[Any, ...], kwargs: Any, name: str | None) -> Hosted:
         if not isinstance(cls, type):
             raise TypeError(
-                f"`host` takes a class and its arguments, not an instance of {type(cls).__name__}"
+                f"`host` takes a class and its arguments, not an instance of {type(cls).__name__}. "
+                "Write `host(Adam, weights)`, and the server calls `Adam(weights)`."
             )
         call = cls, args, {} if kwargs is None else checks.keywords(kwargs)
         recipe = self._recipe(call)
@@ -58,6 +60,7 @@ class State:
         return handle
 
     async def variable(self, array: Any, shards: int, name: str | None) -> Variable:
+        require("numpy", "`variable`", "numpy")
         import numpy
 
         array = numpy.asarray(array)
@@ -77,6 +80,11 @@ class State:
         return handle
 
     def dataset(self, make: Any, shards: int, name: str | None) -> Dataset:
+        if isinstance(make, Iterable) and not callable(make):
+            raise TypeError(
+                "`make` must be callable: a function that gives one shard's records, such as "
+                "`lambda shard: rows[shard.index :: shard.count]`"
+            )
         checks.function("make", make)
         count = checks.count("shards", shards, 1)
         with self._naming(name, "dataset", "dataset") as entry:

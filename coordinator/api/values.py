@@ -1,7 +1,9 @@
 """The handle to a scheduled closure, and fetching a whole structure of them."""
 
 import copy
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Set, ValuesView
+from types import CoroutineType
 from typing import Any, Generic, NoReturn, TypeVar
 
 from coordinator.api.session import Session
@@ -74,8 +76,9 @@ class AsyncRemoteValue(BaseValue[T]):
 
 
 async def fetch_all(structure: Any) -> Any:
-    values: list[BaseValue[Any]] = []
-    _replace(structure, values.append)
+    if isinstance(structure, Iterator):
+        structure = list(structure)
+    values = _handles_in(structure)
     for value in values:
         closure, session = value._closure, value._session
         if closure.state == SUCCEEDED:
@@ -95,6 +98,12 @@ async def fetch_all(structure: Any) -> Any:
     return _replace(structure, BaseValue._read)
 
 
+def _handles_in(structure: Any) -> list[BaseValue[Any]]:
+    values: list[BaseValue[Any]] = []
+    _replace(structure, values.append)
+    return values
+
+
 def _replace(structure: Any, replace: Callable[[BaseValue[Any]], Any]) -> Any:
     if isinstance(structure, BaseValue):
         return replace(structure)
@@ -109,4 +118,10 @@ def _replace(structure: Any, replace: Callable[[BaseValue[Any]], Any]) -> Any:
             for item in structure
         ]
         return getattr(structure, "_make", type(structure))(items)
+    if isinstance(structure, Set | ValuesView | deque) and _handles_in(list(structure)):
+        return _replace(list(structure), replace)
+    if isinstance(structure, CoroutineType):
+        raise TypeError(
+            f"{structure.__qualname__}() has not been awaited; await it to get its handle"
+        )
     return structure

@@ -10,7 +10,10 @@ from coordinator.cli.timeline import timeline
 from coordinator.cli.top import top
 
 
-@click.group(commands=[chaos, checkpoints, doctor, server, timeline, top, worker])
+@click.group(
+    commands=[chaos, checkpoints, doctor, server, timeline, top, worker],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="closure-coordinator")
 def main() -> None:
     """Run a training loop's steps on unreliable workers."""

@@ -55,7 +55,13 @@ def chaos(
         if exit.code:
             raise
     except (Exception, KeyboardInterrupt) as error:
-        sys.excepthook(type(error), error, error.__traceback__)  # or click would reword some
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_globals.get("__name__") in (
+            __name__,
+            "runpy",
+        ):
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)  # click would reword some
         sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
     finally:
         done = saboteur.done

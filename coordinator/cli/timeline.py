@@ -1,10 +1,10 @@
 """`coordinator timeline TRACE`."""
 
-import importlib.util
 from pathlib import Path
 
 import click
 
+from coordinator.extras import require
 from coordinator.observing.text import printable
 
 
@@ -22,13 +22,12 @@ def timeline(trace: Path, output: Path | None, start: float | None, end: float |
     """Draw the TRACE that `Coordinator(trace=...)` wrote."""
     from coordinator.observing.timeline import draw, read
 
-    if importlib.util.find_spec("matplotlib") is None:
-        raise click.ClickException("this needs `pip install 'closure-coordinator[timeline]'`")
     output = output or trace.with_suffix(".png")
     if output.suffix.lower() not in (".png", ".svg", ".pdf") or output.resolve() == trace.resolve():
         raise click.UsageError("--output must be a .png, .svg or .pdf file other than TRACE")
     try:
+        require("timeline", "drawing", "matplotlib")
         draw(read(trace), output, start, end)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         raise click.ClickException(printable(str(error))) from None
     click.echo(printable(f"Wrote {output}"))

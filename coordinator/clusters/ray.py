@@ -24,6 +24,7 @@ from coordinator.api import checks
 from coordinator.clusters.base import Cluster
 from coordinator.clusters.reception import Reception
 from coordinator.core.fleet import start_error
+from coordinator.extras import require
 from workers.wire.credentials import TLS, TOKEN, TOKEN_FILE, Credentials
 from workers.wire.tcp import Address
 
@@ -231,11 +232,10 @@ class CoordinatorHost:
 
 
 def _import_ray() -> Any:
-    try:
-        import ray
-        import ray.util.scheduling_strategies
-    except ImportError as error:
-        raise ImportError("RayCluster needs Ray: pip install 'closure-coordinator[ray]'") from error
+    require("ray", "RayCluster", "ray")
+    import ray
+    import ray.util.scheduling_strategies
+
     return ray
 
 

@@ -195,11 +195,12 @@ class ClosureQueue:
                 return
         self.is_accepting, self.is_recovering, self.is_winding_down = False, True, False
         self.generation += 1
+        request = "closing" if self.is_closed else "requested"
         self._effects.note(
             "cancel_all",
             WARNING if error else DEBUG if self.is_closed else INFO,
             generation=self.generation,
-            cause=summary(self.error) if self.error else None,
+            cause=summary(self.error) if self.error else request,
             queued=self.queued,
             draining=self.inflight,
         )

@@ -7,15 +7,12 @@ from socket import AF_INET, AF_INET6
 from socketserver import TCPServer
 from typing import TYPE_CHECKING, Any
 
+from prometheus_client import CollectorRegistry, MetricsHandler
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
 from coordinator.logs import log
 from workers.wire.tcp import Address
-
-try:
-    from prometheus_client import CollectorRegistry, MetricsHandler
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-    from prometheus_client.registry import Collector
-except ImportError as error:
-    raise ImportError("`metrics` needs `pip install 'closure-coordinator[metrics]'`") from error
 
 if TYPE_CHECKING:
     from coordinator.api.session import Session

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
+from coordinator.extras import require
+
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
@@ -50,6 +52,7 @@ def _views(
 
         yield Top()
     if metrics is not None and metrics is not False:
+        require("metrics", "`metrics`", "prometheus_client")
         from coordinator.observing.metrics import Metrics
 
         yield Metrics(metrics)

@@ -4,7 +4,11 @@ The core, the runtime, the supervisors, the workers and the servers are the real
 are the clock (`timeline`), the sockets (`sockets`) and the processes (`processes`).
 """
 
-from coordinator.testing.cluster import SimulatedCluster
-from coordinator.testing.points import point
+from coordinator.extras import require
+
+require("testing", __name__, "greenlet")
+
+from coordinator.testing.cluster import SimulatedCluster  # noqa: E402
+from coordinator.testing.points import point  # noqa: E402
 
 __all__ = ["SimulatedCluster", "point"]

@@ -104,7 +104,8 @@ class Forks:
         os.kill(self._pids[id], signal.SIGKILL)
 
     def peek(self, id: int, answer: Callable[[str], object]) -> None:
-        self._processes[self._pids[id]].stack.ask(self._pids[id], answer)
+        pid = self._pids[id]
+        self._processes[pid].stack.ask(pid, lambda stack: answer(_closures_part(stack)))
 
     def look(self, now: float) -> None:
         if self._parent is not None and os.getppid() != self._parent:
@@ -162,10 +163,10 @@ class Forks:
             pipe.close()
         verdict = process.verdict if code == -signal.SIGKILL else None
         cause, evicted = verdict or (_cause(code), code == -signal.SIGTERM)
-        last_words = _closures_stack(process.crash.tail) or process.stderr.tail
-        self._supervisor.exited(
-            process.id, cause, evicted, last_words.decode(errors="replace").strip()
+        crash, said = (
+            each.tail.decode(errors="replace") for each in (process.crash, process.stderr)
         )
+        self._supervisor.exited(process.id, cause, evicted, (_closures_part(crash) or said).strip())
 
     def _live(
         self, birth: Birth, spawn: Spawn, process: _Process, supervisor: int, mask: Any
@@ -231,10 +232,9 @@ def _reseed_preloaded() -> None:
         sys.modules["torch"].default_generator.seed()
 
 
-def _closures_stack(dump: bytes) -> bytes:
-    """The start of faulthandler's dump, down to where our own frames begin."""
-    ours = b'  File "' + os.fsencode(Worker.serve.__code__.co_filename)
-    return dump.partition(ours)[0]
+def _closures_part(stack: str) -> str:
+    """A stack that starts with the innermost frame, down to where our own begin."""
+    return stack.partition(f'  File "{Worker.serve.__code__.co_filename}')[0]
 
 
 def _cause(code: int) -> str:

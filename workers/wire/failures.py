@@ -4,6 +4,7 @@ import pickle
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from types import TracebackType
 from typing import Any
 
 from workers.errors import RemoteError
@@ -42,9 +43,7 @@ def rebuild(failure: Failure) -> Exception:
     # Past __setattr__, which a frozen dataclass refuses.
     assign = BaseException.__setattr__
     if failure.frames is not None:
-        from tblib import Traceback
-
-        error.with_traceback(Traceback.from_dict(failure.frames).as_traceback())
+        error.with_traceback(_traceback(failure.frames))
     if failure.cause is not None:
         assign(error, "__cause__", rebuild(failure.cause))
     if failure.context is not None:
@@ -56,6 +55,16 @@ def rebuild(failure: Failure) -> Exception:
 
 def summary(failure: Failure) -> str:
     return f"{failure.kind}: {failure.text}" if failure.text else failure.kind
+
+
+def _traceback(frames: dict[str, Any]) -> TracebackType | None:
+    from tblib import Traceback
+
+    # Without an instruction, or Python would underline the columns of tblib's stand-in code.
+    rebuilt = None
+    for frame, line in reversed([*traceback.walk_tb(Traceback.from_dict(frames).as_traceback())]):
+        rebuilt = TracebackType(rebuilt, frame, -1, line)
+    return rebuilt
 
 
 def _text(error: BaseException) -> str:

@@ -7,7 +7,7 @@ import pickle
 import weakref
 from collections.abc import Callable
 from enum import Enum
-from types import CodeType
+from types import CodeType, CoroutineType
 from typing import Any
 
 import cloudpickle
@@ -103,6 +103,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Handle):
             self.handles.append(value)
             return NotImplemented
+        if type(value) is CoroutineType:
+            raise SerializationError(
+                f"{value.__qualname__}() has not been awaited. Await it and send its result; or, "
+                "if it is a hosted object's own method, make that a plain `def`."
+            )
         if type(value) is CodeType:
             return _load_code, (marshal.dumps(value),)
         if type(value) is _CACHED and (value.__module__ == "__main__" or "<" in value.__qualname__):

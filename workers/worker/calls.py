@@ -58,7 +58,10 @@ class ServerCalls:
         running = self._worker.gate.coroutine
         if running is None or threading.get_ident() != self._worker.thread:
             return drive(coroutine)
-        return self._offload(coroutine)
+        awaitable = self._offload(coroutine)
+        # For Python's "never awaited" warning.
+        awaitable.__qualname__ = coroutine.__qualname__  # type: ignore[attr-defined]
+        return awaitable
 
     async def call(self, calls: Sequence[Call]) -> list[Any]:
         if self._is_disowned:

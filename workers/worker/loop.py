@@ -241,6 +241,8 @@ class Worker:
             BaseException.with_traceback(error, frames)
             if isinstance(error, ModuleNotFoundError):
                 error.add_note(f"Host {self.birth.host} lacks that module. Install it there.")
+            elif type(error).__name__ == "BdbQuit":
+                error.add_note("A worker has no terminal. For a debugger, use `workers=0`.")
             ran.ending, ran.failure = Ending.RAISED, failures.capture(error)
             ran.is_poisoned = gpus.is_poisoned()
 
