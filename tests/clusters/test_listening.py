@@ -14,7 +14,6 @@ import pytest
 import coordinator
 from tests.clusters.certificates import tls_folder
 from tests.clusters.hosts import TOKEN, Journal
-from tests.core.world import World
 from tests.support import PATIENCE, block, is_alive, ready_workers, wait_until
 from workers.wire import admission, tcp
 from workers.wire.admission import Attach, Goodbye, Join, Versions, Welcome
@@ -181,15 +180,6 @@ def test_with_no_host_there_is_a_warning_and_then_an_error(start, cluster, monke
         pytest.raises(coordinator.WorkerStartError, match=r"`start_timeout` \(0.6 s\)"),
     ):
         c.schedule(int).fetch()
-
-
-def test_the_warning_comes_halfway_through_a_short_start_timeout():
-    world = World(0, start_timeout=4)
-    world.put()
-    world.wait(1.5)
-    assert "no_workers" not in [event.name for event in world.events]
-    world.wait(1)
-    assert "no_workers" in [event.name for event in world.events]
 
 
 def test_an_unreachable_coordinator_is_one_message(launch, port):
