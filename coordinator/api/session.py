@@ -151,7 +151,13 @@ class Session:
         closure = self.packer.closure(fn, args, kwargs, options)
         if closure.handles and self.datasets:
             ids = sorted({handle._id for handle in closure.handles} & self.datasets.keys())
-            closure.placement = Loan(tuple(self.datasets[id] for id in ids)) if ids else None
+            datasets = tuple(self.datasets[id] for id in ids)
+            if len(counts := {len(dataset.all) for dataset in datasets}) > 1:
+                raise ValueError(
+                    "a closure reads the same shard of each of its datasets, so give them the "
+                    f"same number of `shards`; these have {sorted(counts)}"
+                )
+            closure.placement = Loan(datasets) if datasets else None
         return closure
 
     def prepare_placed(

@@ -177,10 +177,9 @@ async def epoch(
         session.prepare, fn, args, kwargs, msgspec.structs.replace(options, in_epoch=True)
     )
     session.discard(sample := prepare())
-    if not isinstance(sample.placement, Loan):
+    if not isinstance(supply := sample.placement, Loan):
         raise ValueError("`epoch` needs a dataset among the closure's arguments")
-    datasets = sample.placement.datasets
-    ahead = 2 * min(len(dataset.all) for dataset in datasets)
+    ahead = 2 * len(supply.datasets[0].all)
     window = Window(session, ordered=False)
     loans: dict[Closure, Any] = {}
     results: dict[int, Any] = {}
@@ -188,7 +187,7 @@ async def epoch(
     try:
         await session.until_or_error(lambda: True)
         while True:
-            while len(window) < ahead and not any(dataset.has_ended for dataset in datasets):
+            while len(window) < ahead and not supply.is_hopeless:
                 closure = prepare()
                 loans[closure] = closure.placement
                 if not window:
@@ -212,7 +211,7 @@ async def epoch(
                 )
     finally:
         session.cancel(window.empty())
-    for dataset in datasets:
+    for dataset in supply.datasets:
         session.call(dataset.next_epoch)
     return [results[number] for number in sorted(results)]
 

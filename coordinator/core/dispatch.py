@@ -195,7 +195,9 @@ class Dispatcher:
         closure = worker.closures.pop(0)
         if closure.failure is not None or ran.ending == Ending.INTERRUPTED:
             self.outcomes.mark_cancelled(closure, now)
-        elif ran.failure is None:
+        elif ran.failure is None or (
+            ran.ending == Ending.END_OF_DATA and not closure.options.in_epoch
+        ):
             self._end_of_data(closure, now)
         else:
             where = f"Raised by {closure}, attempt {closure.attempt}, on {worker}."

@@ -24,13 +24,6 @@ class Shards:
         self.epoch = 0
         self.all = [Shard(index) for index in range(count)]
 
-    @property
-    def has_ended(self) -> bool:
-        return all(shard.has_ended for shard in self.all)
-
-    def free(self) -> list[Shard]:
-        return [shard for shard in self.all if not (shard.has_ended or shard.is_leased)]
-
     def lease(self, shard: Shard) -> Lease:
         # 32 bits, since that is what numpy.random.seed takes.
         seed = zlib.crc32(f"{self.seed} {self.epoch} {shard.index}".encode())
@@ -57,13 +50,16 @@ class Shards:
 
 
 class Loan:
-    """One closure's need for a shard of each of its datasets. It keeps them over retries."""
+    """One closure's need for a shard, which it keeps over retries.
+
+    Of several datasets it gets the shards of one index, which end together as in `zip`.
+    """
 
     def __init__(self, datasets: tuple[Shards, ...]) -> None:
         self.datasets = datasets
         self.leases: list[Lease] = []
         self.taken = 0
-        self._shards: list[Shard] = []
+        self._shards: tuple[Shard, ...] = ()
 
     @property
     def lane(self) -> Hashable:
@@ -72,14 +68,14 @@ class Loan:
 
     @property
     def is_hopeless(self) -> bool:
-        return not self._shards and any(dataset.has_ended for dataset in self.datasets)
+        by_index = zip(*(dataset.all for dataset in self.datasets), strict=True)
+        return not self._shards and all(any(each.has_ended for each in row) for row in by_index)
 
     def choose(self, idle: Collection[int]) -> int | None:
         """The worker to run on, or None if there is no shard to be had now."""
-        free = [self._shards] if self._shards else [dataset.free() for dataset in self.datasets]
-        if not all(free):
+        if not (free := self._shards[:1] or self._free()):
             return None
-        homes = (shard.home for shard in free[0] if shard.home is not None and shard.home in idle)
+        homes = (shard.home for shard in free if shard.home is not None and shard.home in idle)
         return next(homes, next(iter(idle)))
 
     def take(self, worker: int) -> None:
@@ -88,9 +84,9 @@ class Loan:
             return shard.home != worker, shard.home is not None, shard.position
 
         if not self._shards:
-            for dataset in self.datasets:
-                self._shards.append(shard := min(dataset.free(), key=effort))
-                self.leases.append(dataset.lease(shard))
+            index = min(self._free(), key=effort).index
+            self._shards = tuple(dataset.all[index] for dataset in self.datasets)
+            self.leases = [dataset.lease(dataset.all[index]) for dataset in self.datasets]
         for shard in self._shards:
             shard.is_leased, shard.home = True, worker
 
@@ -105,4 +101,10 @@ class Loan:
     def release(self) -> None:
         for shard in self._shards:
             shard.is_leased = False
-        self._shards, self.leases = [], []
+        self._shards, self.leases = (), []
+
+    def _free(self) -> list[Shard]:
+        """The first dataset's shards whose index is to be had in all of them."""
+        shards = (each for dataset in self.datasets for each in dataset.all)
+        unfit = {each.index for each in shards if each.has_ended or each.is_leased}
+        return [each for each in self.datasets[0].all if each.index not in unfit]

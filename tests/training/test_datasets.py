@@ -215,3 +215,23 @@ def test_a_data_loader_with_workers_of_its_own_survives_a_kill(start):
     batches = c.epoch(step, c.dataset(loader, shards=2))
     assert sorted(row for batch in batches for row in batch) == list(range(40))
     assert c.statistics().retried == 1
+
+
+@pytest.mark.parametrize("sizes", [(4, 4, 4), (2, 5, 3)])
+def test_several_datasets_are_read_shard_by_shard_as_zip_would(c, sizes):
+    x, y = dataset(c, 4, 4, 4), dataset(c, *sizes)
+    expected = records(*(min(4, size) for size in sizes))
+    for _ in range(2):
+        pairs = c.epoch(lambda x, y: (next(x), next(y)), x, y)
+        assert sorted(pairs) == list(zip(expected, expected, strict=True))
+    with pytest.raises(ValueError, match=r"same number of `shards`; these have \[1, 3\]"):
+        c.schedule(zip, x, dataset(c, 4))
+
+
+def test_a_stop_iteration_from_elsewhere_does_not_pass_for_the_end_of_an_epoch(c):
+    def look_up(data):
+        record = next(data)
+        return next(known for known in [(0, 0), (0, 2)] if known == record)
+
+    with pytest.raises(RuntimeError, match="the dataset has not ended"):
+        c.epoch(look_up, dataset(c, 3))

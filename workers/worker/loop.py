@@ -230,6 +230,10 @@ class Worker:
         wrapped = isinstance(error, RuntimeError) and isinstance(error.__cause__, ends)
         if isinstance(error, ends) or (wrapped and self.run.leases):
             ran.ending = Ending.END_OF_DATA
+            if self.run.leases and not any(reading.exhausted for reading in ran.readings):
+                stray = RuntimeError("StopIteration escaped, though the dataset has not ended")
+                stray.__cause__ = error
+                ran.failure = failures.capture(stray)  # or an epoch would pass over a failed step
         elif isinstance(error, Interrupted) or (was_cancelled and not isinstance(error, Exception)):
             ran.ending = Ending.INTERRUPTED
         elif isinstance(error, BuildFailed):
