@@ -14,6 +14,7 @@ from coordinator.core.queue import ClosureQueue
 from coordinator.core.residents import Residents
 from coordinator.core.servers import Server, Servers
 from coordinator.core.settings import Settings
+from coordinator.core.stalls import Stalls
 from workers.cancellation import CancellationManager
 from workers.wire import failures
 from workers.wire.messages import (
@@ -33,7 +34,6 @@ from workers.wire.messages import (
 )
 
 TICK_SECONDS = 0.25  # at the longest
-WARN_WITHOUT_WORKERS_SECONDS = 10.0
 
 
 class Machine:
@@ -56,8 +56,7 @@ class Machine:
         self.losses = Losses(effects, self.queue, self.fleet, self.servers, self.dispatcher)
         self.is_finished = False
         self._stopped_generation = self._generation_fence = 0
-        self._unstaffed_since: float | None = None
-        self._has_warned = False
+        self._stalls = Stalls(effects, settings, self.queue, self.fleet, self.fail_start)
         self._abandon_at = math.inf
 
     # Events
@@ -192,26 +191,7 @@ class Machine:
         self.servers.tick(now, lateness)
         self.dispatcher.tick(now)
         self.fleet.tick(now)
-        self._check_staffing(now)
-
-    def _check_staffing(self, now: float) -> None:
-        workers = self.fleet.workers.values()
-        if not self.queue.queued or any(each.is_busy or not each.preparing for each in workers):
-            self._unstaffed_since, self._has_warned = None, False
-            return
-        if not workers:
-            self.fleet.try_again()  # any error is reported by now, or nothing would be queued
-        if self._unstaffed_since is None:
-            self._unstaffed_since = now
-        limit, waited = self.settings.start_timeout, now - self._unstaffed_since
-        if waited >= limit:
-            problem = f"no worker became ready within `start_timeout` ({limit:g} s)"
-            self.fail_start(start_error(problem + ". Check the cluster's hosts and `setup`."))
-        elif not (workers or self._has_warned) and waited >= min(
-            WARN_WITHOUT_WORKERS_SECONDS, limit / 2
-        ):
-            self._has_warned = True
-            self.effects.note("no_workers", WARNING, queued=self.queue.queued, limit=limit)
+        self._stalls.tick(now)
 
     # Messages
 

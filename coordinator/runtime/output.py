@@ -7,6 +7,13 @@ from contextlib import suppress
 from coordinator.core.effects import Event
 from workers.wire.messages import Output
 
+_STALLS = {
+    "no_workers": "{queued} closure(s) are waiting and there is no worker. They will fail if none "
+    "is ready within `start_timeout` ({limit:g} s).",
+    "workers_held": "{queued} closure(s) cannot start while {partial_runs} partial run(s) hold "
+    "their workers and wait for a feed. Feed or close those first, or add workers.",
+}
+
 
 def show(label: str, output: Output) -> None:
     stream = sys.stderr if output.is_error else sys.stdout
@@ -17,10 +24,5 @@ def show(label: str, output: Output) -> None:
 
 
 def warn_if_stuck(event: Event) -> None:
-    if event.name == "no_workers":
-        warnings.warn(
-            f"{event.fields['queued']} closure(s) are waiting and there is no worker. They will "
-            f"fail if none is ready within `start_timeout` ({event.fields['limit']:g} s).",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+    if event.name in _STALLS:
+        warnings.warn(_STALLS[event.name].format_map(event.fields), RuntimeWarning, stacklevel=1)

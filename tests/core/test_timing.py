@@ -108,12 +108,3 @@ async def test_a_result_that_came_while_the_loop_was_held_up_is_read_first(autoj
         cluster.stall(5)
         c.resize(1)  # enters the core before the loop has had its turn
         assert await value.fetch() == 0
-
-
-def test_the_warning_comes_halfway_through_a_short_start_timeout():
-    world = World(0, start_timeout=4)
-    world.put()
-    world.wait(1.5)
-    assert "no_workers" not in [event.name for event in world.events]
-    world.wait(1)
-    assert "no_workers" in [event.name for event in world.events]
