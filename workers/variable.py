@@ -88,6 +88,7 @@ class Variable(ServedHandle):
         """Add `delta[i]` to row `rows[i]`. Repeated rows add up."""
         rows = self._rows(rows)
         delta = self._fit(delta, rows.shape + self.shape[1:])
+        # Untouched shards hear of it too: a retry with other rows must count as a repeat on all.
         calls = [
             Call(shard, "scatter_add", ((own, delta[mask]), {}))
             for shard, mask, own in self._split(rows)
@@ -110,7 +111,7 @@ class Variable(ServedHandle):
     async def _gather(self, rows: Any) -> Any:
         import numpy
 
-        split = list(self._split(rows))
+        split = [(shard, mask, own) for shard, mask, own in self._split(rows) if own.size]
         calls = [Call(shard, "gather", ((own,), {})) for shard, _, own in split]
         result = numpy.empty(rows.shape + self.shape[1:], self.dtype)
         for (_, mask, _), part in zip(split, await self._caller.call(calls), strict=True):
@@ -126,12 +127,11 @@ class Variable(ServedHandle):
         return [Call(shard, method, ((part,), {})) for shard, part in shards]
 
     def _split(self, rows: Any) -> Iterator[tuple[Remote, Any, Any]]:
-        """For each shard that `rows` touch: which of them, and its own numbers for those."""
+        """For each shard: which of `rows` it has, and its own numbers for those."""
         bounds = self._layout.bounds
         for at, shard in enumerate(self._layout.shards):
             mask = (rows >= bounds[at]) & (rows < bounds[at + 1])
-            if mask.any():
-                yield shard, mask, rows[mask] - bounds[at]
+            yield shard, mask, rows[mask] - bounds[at]
 
     def _fit(self, value: Any, shape: tuple[int, ...]) -> Any:
         """Check here what would otherwise fail on one shard after another has applied it."""

@@ -220,3 +220,12 @@ def test_a_stuck_method_cannot_hold_up_the_error_for_ever(start, tmp_path):
         c.join()
     with pytest.raises(ServerLost):
         journal.read()
+
+
+def test_a_retried_scatter_to_other_shards_is_still_a_repeat(c):
+    def step(variable):
+        variable.scatter_add([3 if current().attempt else 0], 1)
+        die_once()
+
+    c.schedule(step, variable := c.variable(np.zeros(4), shards=2)).fetch()
+    assert variable.read().tolist() == [1, 0, 0, 0]
