@@ -4,7 +4,6 @@ import pickle
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from types import TracebackType
 from typing import Any
 
 from workers.errors import RemoteError
@@ -43,7 +42,10 @@ def rebuild(failure: Failure) -> Exception:
     # Past __setattr__, which a frozen dataclass refuses.
     assign = BaseException.__setattr__
     if failure.frames is not None:
-        error.with_traceback(_traceback(failure.frames))
+        from tblib import Traceback
+
+        # Python underlines the wrong columns in these, but without a `tb_lasti` IPython hangs.
+        error.with_traceback(Traceback.from_dict(failure.frames).as_traceback())
     if failure.cause is not None:
         assign(error, "__cause__", rebuild(failure.cause))
     if failure.context is not None:
@@ -55,16 +57,6 @@ def rebuild(failure: Failure) -> Exception:
 
 def summary(failure: Failure) -> str:
     return f"{failure.kind}: {failure.text}" if failure.text else failure.kind
-
-
-def _traceback(frames: dict[str, Any]) -> TracebackType | None:
-    from tblib import Traceback
-
-    # Without an instruction, or Python would underline the columns of tblib's stand-in code.
-    rebuilt = None
-    for frame, line in reversed([*traceback.walk_tb(Traceback.from_dict(frames).as_traceback())]):
-        rebuilt = TracebackType(rebuilt, frame, -1, line)
-    return rebuilt
 
 
 def _text(error: BaseException) -> str:
