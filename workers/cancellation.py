@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar, cast
 
-from workers.errors import ClosureCancelled
+from workers.errors import ClosureCancelled, SerializationError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -119,6 +119,12 @@ class CancellationManager:
             raise TypeError(f"only a callable can be made cancelable, not {type(fn).__name__}")
         return CancelableFunction(self, fn)
 
+    def __reduce__(self) -> NoReturn:
+        raise SerializationError(
+            "a cancellation manager stays in its own process. Make the cancelable function the "
+            "outermost one that you schedule; a closure has `current().cancellation`."
+        )
+
     def _pin(self) -> None:
         # A child that has callbacks must live to hear its parent, even if the user drops it.
         if self._parent is not None:
@@ -162,4 +168,5 @@ def raise_if_cancelled() -> None:
     """Raise `ClosureCancelled` if a cancelable function that is being called was cancelled."""
     for manager in ambient.get():
         if manager.is_cancelling or manager.is_cancelled:
-            raise ClosureCancelled("the function's cancellation manager was cancelled")
+            reason = f": {manager.reason}" if manager.reason else ""
+            raise ClosureCancelled(f"the function's cancellation manager was cancelled{reason}")

@@ -27,7 +27,7 @@ Ask = tuple[int, Callable[[int], Request]]  # a server's index, and a request gi
 
 @dataclass(eq=False)
 class Entry:
-    """What a checkpoint needs to know about one name. The handle keeps it alive."""
+    """What a checkpoint needs to know about one name. It lasts as long as the handle."""
 
     name: str
     kind: str
@@ -38,7 +38,7 @@ class Entry:
 
 class State:
     def __init__(self, session: Session) -> None:
-        self.entries: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
+        self.entries: dict[str, Entry] = {}
         self.is_checkpointing = False
         self._session = session
         self._numbers: Counter[str] = Counter()
@@ -91,7 +91,7 @@ class State:
             seed = zlib.crc32(f"{self._session.machine.settings.seed} {entry.name}".encode())
             handle = Dataset(self._session, make, count, seed)
             entry.info, entry.dataset = {"shards": count}, handle._id
-            vars(handle)["_entry"] = entry
+            self._tie(entry, handle)
         return handle
 
     # As the caller behind handles in the user's process
@@ -142,7 +142,7 @@ class State:
 
     async def _create(self, handle: object, entry: Entry, recipes: list[Payload]) -> None:
         session, remotes = self._session, [remote for remote, _ in entry.parts]
-        vars(handle)["_entry"] = entry
+        self._tie(entry, handle)
         broadcast = session.machine.servers.broadcast
         on_drop(session, handle, lambda: [broadcast(Forget(each.handle)) for each in remotes])
         asks = [
@@ -151,6 +151,13 @@ class State:
         ]
         await self.answers(session.call(partial(self.send, asks)))
 
+    def _tie(self, entry: Entry, handle: object) -> None:
+        weakref.finalize(handle, self._release, entry).atexit = False
+
+    def _release(self, entry: Entry) -> None:
+        if self.entries.get(entry.name) is entry:
+            del self.entries[entry.name]
+
     @contextmanager
     def _naming(self, name: str | None, stem: str, kind: str) -> Iterator[Entry]:
         """Reserve a name. If the block fails, the name and its number are free again."""
@@ -158,13 +165,16 @@ class State:
             number = self._numbers[stem]
             entry = Entry(f"{stem}-{number}" if checks.label(name) is None else str(name), kind)
             if entry.name in self.entries:
-                raise ValueError(f"the name {entry.name!r} is taken; give this one another `name`")
+                raise ValueError(
+                    f"the name {entry.name!r} is taken. Give this one another `name`, or first "
+                    "`del` the handle that has it."
+                )
             self.entries[entry.name] = entry
             self._numbers[stem] += name is None
         try:
             yield entry
         except BaseException:
-            del self.entries[entry.name]
+            self._release(entry)
             if name is None and self._numbers[stem] == number + 1:
                 self._numbers[stem] = number
             raise

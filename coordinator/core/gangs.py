@@ -78,7 +78,8 @@ class Gangs:
         may_fit = target is None or size <= target
         if may_fit and now < gang.short_since + self._start_timeout:
             return False
-        problem = f"a gang of {size} cannot start on {len(self._fleet.workers)} worker(s)"
+        workers = len(self._fleet.workers) if may_fit else target
+        problem = f"a gang of {size} cannot start on {workers} worker(s)"
         failure = failures.capture(CoordinatorError(f"{problem}; add workers, or make it smaller"))
         for other in gang.members[1:]:
             self._queue.mark_cancelled(other, failure)

@@ -20,6 +20,7 @@ class Replica:
     def __init__(self, recipe: Recipe, device: torch.device, worker: WorkerInfo) -> None:
         self.module = build(recipe).to(device)
         self._device = device
+        self._is_trained = {each: each.requires_grad for each in self.module.parameters()}
         # Not a flag, which a closure that was interrupted at the wrong line would leave set.
         self._borrower: Context | None = None
 
@@ -34,6 +35,8 @@ class Replica:
         self._borrower = context
         try:
             module.load_state_dict(weights)
+            for parameter, is_trained in self._is_trained.items():
+                parameter.requires_grad_(is_trained)
             module.zero_grad()
             module.train(training)
             with torch.set_grad_enabled(training), torch.random.fork_rng(devices=[]):

@@ -2,10 +2,11 @@
 
 import gc
 import importlib
+import os
 import sys
-import traceback
 from bdb import BdbQuit
 from collections import deque
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,18 +15,20 @@ import coordinator
 from coordinator import SerializationError
 from coordinator.testing import SimulatedCluster
 from tests.samples import Journal
-from tests.support import PATIENCE, fail, script
+from tests.support import PATIENCE, run_script, script
 
 
 def test_each_mistake_is_given_its_remedy(start, tmp_path):
     c = start(0)
     journal, weights, saves = c.host(Journal), c.variable(np.ones(2)), c.checkpoints(tmp_path)
+    cancelable = coordinator.CancellationManager().get_cancelable_function(abs)
     for call, kind, text in [
         (lambda: setattr(journal, "entries", [1]), AttributeError, "Add a method that sets it"),
         (lambda: journal.ad(1), AttributeError, r"no public method 'ad', only \['add'"),
         (lambda: np.ones(2) @ weights, TypeError, r"call `read\(\)`"),
         (lambda: c.schedule(abs, args=(1,)), TypeError, "arguments follow the function"),
         (lambda: c.schedule(lambda: saves.save()), SerializationError, "as do its checkpoints"),
+        (lambda: c.schedule(partial(cancelable, 1)), SerializationError, "the outermost"),
         (lambda: c.dataset([1, 2], shards=2), TypeError, "lambda shard: rows"),
     ]:
         with pytest.raises(kind, match=text):
@@ -57,11 +60,18 @@ async def test_a_forgotten_await_is_named():
             gc.collect()
 
 
-def test_a_remote_traceback_underlines_no_columns(start):
-    with pytest.raises(ValueError) as raised:
-        start(1).schedule(fail).fetch()
-    innermost = traceback.extract_tb(raised.value.__traceback__)[-1]
-    assert innermost.line.startswith("raise error or") and innermost.colno is None
+@pytest.mark.slow
+def test_ipython_shows_an_uncaught_error_with_its_remote_frames(tmp_path):
+    pytest.importorskip("IPython")
+    source = """
+        import json, coordinator
+        from IPython.core.interactiveshell import InteractiveShell
+        with coordinator.Coordinator(1) as c:
+            shell = InteractiveShell.instance(user_ns={"value": c.schedule(json.loads, "{")})
+            shell.run_cell("value.fetch()")
+    """
+    shown = run_script(tmp_path, source, env=os.environ | {"IPYTHONDIR": str(tmp_path)})
+    assert "JSONDecodeError" in shown and "raw_decode" in shown
 
 
 def test_a_breakpoint_on_a_worker_points_to_running_without_workers(start):

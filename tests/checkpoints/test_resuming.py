@@ -43,6 +43,17 @@ def test_an_older_checkpoint_is_restored_by_its_number(start, tmp_path):
         saves.restore(3)
 
 
+def test_an_error_that_is_kept_does_not_keep_a_dropped_objects_name(start, tmp_path):
+    c = start(0)
+    saves = c.checkpoints(tmp_path)
+    saves.save()
+    extra = c.variable(0, name="extra")
+    with pytest.raises(CheckpointError, match="it lacks 'extra'") as kept:
+        saves.restore()
+    del extra
+    assert saves.save().size == 0 and kept.value.__traceback__
+
+
 @pytest.mark.parametrize("scheme", ["", "memory://"])
 def test_one_checkpoints_own_path_is_not_taken_for_an_empty_folder(start, tmp_path, scheme):
     c = start(0)

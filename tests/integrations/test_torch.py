@@ -340,3 +340,16 @@ def test_a_misused_block_says_what_to_do(c):
 def test_what_cannot_be_hosted_is_refused_at_once(c, arguments, words):
     with pytest.raises((TypeError, ValueError), match=words):
         host(c, *arguments)
+
+
+def test_freezing_a_layer_lasts_for_that_step_only(c):
+    def trained(model, freeze):
+        with model.step() as net:
+            if freeze:
+                net.norm.requires_grad_(False)
+            net(torch.ones(2, 4)).sum().backward()
+            return net.norm.weight.grad is not None, net.frozen.weight.grad is not None
+
+    model = host(c, Net, adamw)
+    assert c.fetch(c.gang(2, trained, model, True)) == [(False, False)] * 2
+    assert c.fetch(c.gang(2, trained, model, False)) == [(True, False)] * 2

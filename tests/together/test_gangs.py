@@ -148,5 +148,13 @@ def test_a_gang_larger_than_the_cluster_is_refused_even_once_it_is_queued(c, fla
     members = c.gang(2, total)
     c.resize(1)
     release.set()
-    with pytest.raises(CoordinatorError, match="gang of 2 cannot start"):
+    with pytest.raises(CoordinatorError, match="gang of 2 cannot start on 1 worker"):
         c.fetch(members)
+
+
+def test_a_mean_of_small_integers_does_not_wrap_and_booleans_are_counted(c):
+    def member():
+        me = current()
+        return me.all_reduce(np.uint8([200]), "mean").tolist(), me.all_reduce(np.True_)
+
+    assert c.fetch(c.gang(2, member)) == [([200], 2)] * 2

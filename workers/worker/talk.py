@@ -200,5 +200,7 @@ def _combine(values: list[Any], op: str) -> Any:
     if isinstance(first, list | tuple):
         items = [_combine(list(column), op) for column in zip(*values, strict=True)]
         return getattr(first, "_make", type(first))(items)
-    total = functools.reduce(_OPERATIONS[op], values)
+    if op == "mean" or (op == "sum" and "bool" in str(getattr(first, "dtype", ""))):
+        first = first * (1.0 if op == "mean" else 1)  # or small integers wrap, and booleans `or`
+    total = functools.reduce(_OPERATIONS[op], values[1:], first)
     return total / len(values) if op == "mean" else total
