@@ -91,7 +91,7 @@ class Loan:
             shard.is_leased, shard.home = True, worker
 
     def advance(self, readings: list[Reading]) -> bool:
-        """Record what an attempt read. False if it found a shard empty and took nothing."""
+        """Record what an attempt read. False if a shard was empty, so that it never began."""
         for shard, reading in zip(self._shards, readings, strict=False):
             shard.position += reading.taken
             shard.has_ended = reading.exhausted

@@ -151,9 +151,9 @@ class Program:
     async def epoch(self):
         shards = self.random.randint(1, 3)
         self._kept.append(data := self.c.dataset(closures.records, shards=shards))
-        steps = ("next", None), ("add", 0), ("sleep", self.random.choice([0, 0.004]))
+        steps = ("add", 1), ("next", None), ("add", 0), ("sleep", self.random.choice([0, 0.004]))
         results = await self.c.epoch(self._function(), steps, self._tallies, data)
-        records = sorted(gave[0] for _, gave in results)
+        records = sorted(gave[1] for _, gave in results)
         expected = [(shard, position) for shard in range(shards) for position in range(2)]
         self.referee.require(records == expected, f"an epoch read {records}")
         for result in results:

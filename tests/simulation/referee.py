@@ -73,7 +73,7 @@ class Referee(SimulatedCluster):
             for member in self.gangs.get(number, ()):
                 others = [each for each in self._running(member) if each.number != attempt.number]
                 self.require(not others, "began before its gang's last attempt stopped", closure)
-            if number not in self.gangs and ("next", None) not in steps:
+            if number not in self.gangs:
                 again = any(each.worker in workers for each in self.attempts[number])
                 self.require(not again, "was run twice, though no worker was lost", closure)
         self.steps[number] = steps

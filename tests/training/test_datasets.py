@@ -1,3 +1,4 @@
+import itertools
 import os
 import random
 import signal
@@ -235,3 +236,22 @@ def test_a_stop_iteration_from_elsewhere_does_not_pass_for_the_end_of_an_epoch(c
 
     with pytest.raises(RuntimeError, match="the dataset has not ended"):
         c.epoch(look_up, dataset(c, 3))
+
+
+def test_a_step_that_survives_the_end_of_its_shard_never_runs_on_an_empty_one(c):
+    def accumulate(journal, data):
+        batch = list(itertools.islice(data, 2))
+        journal.add(batch)
+        return batch
+
+    journal = c.host(Journal)
+    batches = c.epoch(accumulate, journal, dataset(c, 4, 0, 2, 3))
+    assert sorted(journal.read()) == sorted(batches)
+    assert sorted(itertools.chain(*batches)) == records(4, 0, 2, 3) and all(batches)
+
+
+def test_the_data_does_not_end_while_every_dataset_has_some_of_one_shard(start):
+    c = start(1)
+    longer, shorter = dataset(c, 3, 3), dataset(c, 2, 2)
+    values = [c.schedule(lambda x, y: (next(x), next(y))[0], longer, shorter) for _ in range(4)]
+    assert sorted(c.fetch(values)) == records(2, 2)

@@ -109,6 +109,12 @@ class Cursor:
             raise error
         return record
 
+    @property
+    def is_at_end(self) -> bool:
+        """After `wait`. An error is not the end: it is for the closure to meet."""
+        record, error = self._fetched[0]
+        return record is _END and error is None
+
     def close(self) -> None:
         self._wanted.put(None)
 
@@ -144,9 +150,7 @@ class Records:
         return self
 
     def __next__(self) -> Any:
-        self._ask()
-        while not self._cursor.wait(self._worker.PATIENCE):
-            self._worker.check_cancelled()
+        self._fetch()
         if (record := self._take()) is _END:
             raise StopIteration
         return record
@@ -161,6 +165,19 @@ class Records:
         if (record := self._take()) is _END:
             raise StopAsyncIteration
         return record
+
+    def _require_one(self) -> None:
+        """Before the closure begins. If it found the shard empty itself, it might still write or
+        fail, and its run on the next shard would then have its writes taken for repeats.
+        """
+        self._fetch()
+        if self._cursor.is_at_end:
+            next(self)
+
+    def _fetch(self) -> None:
+        self._ask()
+        while not self._cursor.wait(self._worker.PATIENCE):
+            self._worker.check_cancelled()
 
     def _ask(self) -> None:
         if self._worker.current() is not self._context:

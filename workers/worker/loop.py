@@ -188,6 +188,9 @@ class Worker:
             gate.ticket = claimed
             if words[INTERRUPT] == claimed:
                 gate.check()
+            if self._context is not None:
+                for records in self._context._records.values():
+                    records._require_one()
             result = fn(*args, **kwargs) if kwargs else fn(*args)
             if type(result) is CoroutineType:
                 result = self.birth.system.run_coroutine(result, gate, self.start.async_backend)
