@@ -14,6 +14,7 @@ from coordinator.api import checks
 from coordinator.api.handles import Dataset, handle_ids, install, on_drop, pack_lasting
 from coordinator.api.session import Session
 from coordinator.core.servers import Pending
+from coordinator.core.shards import Shards
 from coordinator.extras import require
 from workers.hosted import Call, Hosted, Remote, methods_of
 from workers.variable import ArrayShard, Layout, Variable, blank_shard, split_rows
@@ -33,13 +34,13 @@ class Entry:
     kind: str
     info: dict[str, Any] = field(default_factory=dict)
     parts: list[tuple[Remote, Payload]] = field(default_factory=list)  # and how to build each anew
-    dataset: int | None = None
+    shards: Shards | None = None  # of a dataset
 
 
 class State:
     def __init__(self, session: Session) -> None:
         self.entries: dict[str, Entry] = {}
-        self.is_checkpointing = False
+        self.checkpointer: object = None  # the save or restore whose turn it is
         self._session = session
         self._numbers: Counter[str] = Counter()
         self._turns = itertools.count()
@@ -90,7 +91,7 @@ class State:
         with self._naming(name, "dataset", "dataset") as entry:
             seed = zlib.crc32(f"{self._session.machine.settings.seed} {entry.name}".encode())
             handle = Dataset(self._session, make, count, seed)
-            entry.info, entry.dataset = {"shards": count}, handle._id
+            entry.info, entry.shards = {"shards": count}, handle._shards
             self._tie(entry, handle)
         return handle
 

@@ -59,7 +59,8 @@ class Checkpoints:
             for entry in entries:
                 captured = await self._answers(entry, pending[entry], "saved")
                 parts[entry.name] = Part(entry.kind, positions[entry], _join(entry, captured))
-            _release(session)  # training goes on while the files are written
+            # Training goes on while the files are written.
+            session.runtime.tell(partial(setattr, session.queue, "held_from", math.inf))
             return await session.offload(partial(self._folder.save, parts, meta))
 
     async def _restore(self, number: int | None) -> dict[str, Any] | None:
@@ -80,8 +81,7 @@ class Checkpoints:
         """One job, so that no write from the user's own threads comes between the parts."""
         infos, pending = {}, {}
         for entry in entries:
-            shards = self._session.datasets.get(entry.dataset or 0)
-            infos[entry] = entry.info if shards is None else shards.state()
+            infos[entry] = entry.info if entry.shards is None else entry.shards.state()
             asks = [(each.server, partial(Capture, handle=each.handle)) for each, _ in entry.parts]
             pending[entry] = self._state.send(asks)
         return infos, pending
@@ -89,16 +89,18 @@ class Checkpoints:
     async def _load(self, entries: "Entries", parts: dict[str, Part], number: int) -> None:
         """In two phases: nothing is replaced until every object has loaded."""
         session, state = self._session, self._state
-        servers = {remote.server for entry in entries for remote, _ in entry.parts}
+        staged: dict[int, list[int]] = {}  # the handles on each server
+        for remote in (remote for entry in entries for remote, _ in entry.parts):
+            staged.setdefault(remote.server, []).append(remote.handle)
 
         def tell_servers(keep: bool) -> Requests:
-            return state.send([(server, partial(Commit, keep=keep)) for server in servers])
+            return state.send([(at, partial(Commit, handles=staged[at] * keep)) for at in staged])
 
         def commit() -> Requests:
             # One job, so that a cancel or Ctrl-C cannot leave the data behind the objects.
             for entry in entries:
-                if entry.dataset is not None:
-                    session.datasets[entry.dataset].load(parts[entry.name].info)
+                if entry.shards is not None:
+                    entry.shards.load(parts[entry.name].info)
             session.machine.dispatcher.resume_from(number)
             return tell_servers(keep=True)
 
@@ -129,27 +131,23 @@ Requests = list[Pending]
 async def _holding(session: Session, state: State) -> AsyncIterator[None]:
     """One save or restore at a time. What is scheduled meanwhile waits."""
 
-    def acquire() -> bool:
-        if state.is_checkpointing:
-            return False
-        state.is_checkpointing, session.queue.held_from = True, session.queue.scheduled
-        return True
+    turn = object()
 
-    while not session.call(acquire):
-        await session.until(lambda: not state.is_checkpointing)
-    try:
+    def acquire() -> bool:
+        if state.checkpointer is None:
+            state.checkpointer, session.queue.held_from = turn, session.queue.scheduled
+        return state.checkpointer is turn
+
+    def release() -> None:
+        if state.checkpointer is turn:
+            state.checkpointer, session.queue.held_from = None, math.inf
+
+    try:  # from before `acquire`, which runs even if Ctrl-C ends the wait for it
+        while not session.call(acquire):
+            await session.until(lambda: state.checkpointer is None)
         yield
     finally:
-        _release(session)
-        state.is_checkpointing = False
-        session.runtime.nudge()  # another may be waiting for its turn
-
-
-def _release(session: Session) -> None:
-    def release() -> None:
-        session.queue.held_from = math.inf
-
-    session.runtime.tell(release)
+        session.runtime.tell(release)
 
 
 def _join(entry: Entry, captured: list[dict[str, Any]]) -> dict[str, Any]:

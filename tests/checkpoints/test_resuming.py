@@ -1,13 +1,24 @@
 """What a restore means for the run that goes on from it."""
 
 import itertools
+import time
 
 import pytest
 import trio
 
 import coordinator
-from coordinator import CheckpointError
-from coordinator.testing import SimulatedCluster
+from coordinator import CheckpointError, ServerLost
+from coordinator.testing import SimulatedCluster, point
+from tests.support import PATIENCE
+
+
+class Marked:
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        point("loading")
+        time.sleep(1)
 
 
 def draw():
@@ -79,3 +90,34 @@ async def test_a_restore_that_is_cut_short_restores_everything_or_nothing(tmp_pa
             if not limit.cancelled_caught:
                 break
         assert tenths_of_a_millisecond > 1 and data.epoch == 0
+
+
+@pytest.mark.trio
+async def test_a_restore_tells_of_a_server_that_died_after_loading(tmp_path, autojump_clock):
+    cluster = SimulatedCluster()
+    async with coordinator.open_coordinator(1, servers=2, cluster=cluster) as c:
+        count, marked = await c.variable(7), await c.host(Marked)
+        saves = c.checkpoints(tmp_path)
+        await saves.save()
+        cluster.at("loading", lambda _: cluster.server(0).kill())
+        with pytest.raises(ServerLost, match="during the restore"):
+            await saves.restore()
+        await saves.restore()
+        assert await count.read() == 7 and await marked.state_dict() == {}
+
+
+@pytest.mark.parametrize("method", ["save", "restore"])
+def test_ctrl_c_as_a_checkpoint_takes_its_turn_holds_nothing_up(start, tmp_path, method):
+    c = start(0)
+    saves, call = c.checkpoints(tmp_path), c._session.call
+
+    def interrupted(job):
+        c._session.call = call
+        call(job)
+        raise KeyboardInterrupt
+
+    c._session.call = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        getattr(saves, method)()
+    assert c.schedule(abs, -1).fetch(PATIENCE) == 1
+    assert saves.save().number == 1

@@ -72,10 +72,11 @@ class Objects:
                 return {name: PickleBuffer(data) for name, data in files.items()}
             case Stage(_, handle, recipe, files):
                 self._staged[handle] = snapshot.revive(unpack(files), _build(recipe))
-            case Commit(_, keep):
+            case Commit(_, handles):
                 staged, self._staged = self._staged, {}
-                if keep:
-                    self._objects.update(staged)
+                if not staged.keys() >= set(handles):
+                    raise ServerLost("a server was lost during the restore. Restore again.")
+                self._objects.update({handle: staged[handle] for handle in handles})
             case _:
                 raise CoordinatorError(f"a server cannot answer {type(request).__name__}")
         return None

@@ -357,7 +357,9 @@ class Stage(Request):
 
 
 class Commit(Request):
-    keep: bool
+    """Put these staged objects in place, and drop any others."""
+
+    handles: list[int]
 
 
 class Fence(Message):
