@@ -187,12 +187,16 @@ class Session:
             closure.watch(partial(manager.deregister, token, wait=False))
 
     async def submit(self, closure: Closure) -> None:
+        """Queue the closure, or else discard it."""
         try:
-            while not self.runtime.submit(closure):
-                await self.until_or_error(lambda: self.queue.has_room(closure.size))
+            await self.enqueue(closure)
         except BaseException:
             self.discard(closure)
             raise
+
+    async def enqueue(self, closure: Closure) -> None:
+        while not self.runtime.submit(closure):
+            await self.until_or_error(lambda: self.queue.has_room(closure.size))
 
     def discard(self, closure: Closure) -> None:
         """Let go of a closure that was prepared and will not be queued."""

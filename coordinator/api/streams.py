@@ -11,6 +11,7 @@ from coordinator.api.session import Session
 from coordinator.api.values import BaseValue
 from coordinator.core.closure import SUCCEEDED, Closure, Options
 from coordinator.core.shards import Loan
+from workers.errors import ClosureCancelled
 from workers.modes import drive
 
 T = TypeVar("T")
@@ -89,16 +90,17 @@ class Mapped(Source):
         self._window = Window(session, ordered=ordered)
         self._unqueued: Closure | None = None
         self._batch = 1
+        self._was_interrupted = False
 
     async def take(self) -> Any:
-        await self._fill()
-        if not self._window:
-            return END
-        closure = await self._window.take()
-        if closure.state != SUCCEEDED:
-            await self._session.succeeded(closure, blame_root=True)
-        self._batch = closure.function.pace.batch
-        return self._session.value(closure)
+        if self._was_interrupted:
+            raise ClosureCancelled("Ctrl-C has cancelled the rest of this `map`; start another")
+        try:
+            return await self._take()
+        except KeyboardInterrupt:  # it lands on any line, so an item may have been dropped
+            self._was_interrupted = True
+            self.close()
+            raise
 
     def close(self, *, from_finalizer: bool = False) -> None:
         session, rest, self._items = self._session, self._window.empty(), iter(())
@@ -110,6 +112,16 @@ class Mapped(Source):
         else:
             session.cancel(rest)
 
+    async def _take(self) -> Any:
+        await self._fill()
+        if not self._window:
+            return END
+        closure = await self._window.take()
+        if closure.state != SUCCEEDED:
+            await self._session.succeeded(closure, blame_root=True)
+        self._batch = closure.function.pace.batch
+        return self._session.value(closure)
+
     async def _fill(self) -> None:
         """Keep every worker two batches ahead, and read no further than that."""
         session, window = self._session, self._window
@@ -120,7 +132,7 @@ class Mapped(Source):
                     return
                 self._unqueued = self._prepare(item)
             if not window:
-                await session.submit(self._unqueued)
+                await session.enqueue(self._unqueued)
             elif not session.runtime.submit(self._unqueued):
                 return
             window.add(self._unqueued)
