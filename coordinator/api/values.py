@@ -76,7 +76,7 @@ class AsyncRemoteValue(BaseValue[T]):
 
 
 async def fetch_all(structure: Any) -> Any:
-    if isinstance(structure, Iterator):
+    if isinstance(structure, Iterator | Set | ValuesView | deque):
         structure = list(structure)
     values = _handles_in(structure)
     for value in values:

@@ -40,6 +40,7 @@ def test_fetch_takes_any_usual_collection_of_handles(start):
     named = {"a": c.schedule(abs, -1)}
     for handles in (named.values(), {*named.values()}, deque(named.values()), iter(named.values())):
         assert c.fetch(handles) == [1]
+    assert c.fetch({}.values()) == []
     assert c.fetch([named.items(), {"no handle"}]) == [[("a", 1)], {"no handle"}]
 
 

@@ -200,7 +200,8 @@ def _combine(values: list[Any], op: str) -> Any:
     if isinstance(first, list | tuple):
         items = [_combine(list(column), op) for column in zip(*values, strict=True)]
         return getattr(first, "_make", type(first))(items)
-    if op == "mean" or (op == "sum" and "bool" in str(getattr(first, "dtype", ""))):
-        first = first * (1.0 if op == "mean" else 1)  # or small integers wrap, and booleans `or`
+    dtype = str(getattr(first, "dtype", ""))
+    if (op == "mean" and "int" in dtype) or (op in ("mean", "sum") and "bool" in dtype):
+        first = first[None].sum(0)  # every library's `sum` widens; `+` would wrap, or be `or`
     total = functools.reduce(_OPERATIONS[op], values[1:], first)
     return total / len(values) if op == "mean" else total
