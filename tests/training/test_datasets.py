@@ -1,7 +1,9 @@
+import asyncio
 import itertools
 import os
 import random
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -255,3 +257,24 @@ def test_the_data_does_not_end_while_every_dataset_has_some_of_one_shard(start):
     longer, shorter = dataset(c, 3, 3), dataset(c, 2, 2)
     values = [c.schedule(lambda x, y: (next(x), next(y))[0], longer, shorter) for _ in range(4)]
     assert sorted(c.fetch(values)) == records(2, 2)
+
+
+def test_a_datasets_function_may_read_a_hosted_object_but_not_write_to_it(c):
+    journal = c.host(Journal)
+    assert c.epoch(next, c.dataset(lambda shard: [journal.read()], shards=1)) == [[]]
+    with pytest.raises(RuntimeError, match="cannot write to 'Journal-0'"):
+        c.epoch(next, c.dataset(lambda shard: [journal.add(1)], shards=1))
+    assert journal.read() == []
+
+
+def test_a_closures_threads_and_tasks_can_share_its_dataset(c):
+    def with_threads(data):
+        with ThreadPoolExecutor(4) as threads:
+            return list(threads.map(next, [data] * 8))
+
+    async def with_tasks(data):
+        return await asyncio.gather(*(anext(data) for _ in range(8)))
+
+    data = dataset(c, 32)
+    for step in (with_threads, with_tasks):
+        assert sorted(itertools.chain(*c.epoch(step, data))) == records(32)

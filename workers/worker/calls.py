@@ -15,6 +15,7 @@ from workers.wire.failures import rebuild
 from workers.wire.link import Link, LinkClosed
 from workers.wire.messages import Directory, Invoke, Reply, Stamp
 from workers.wire.serialization import Buffers, pack, unpack
+from workers.worker.context import is_upstream
 from workers.worker.residents import Resident
 
 if TYPE_CHECKING:
@@ -157,6 +158,11 @@ class ServerCalls:
 
     def _stamp(self, call: Call) -> Stamp:
         worker = self._worker
+        if is_upstream.get():
+            raise RuntimeError(
+                f"a dataset's function cannot write to {call.remote.name!r}, as it is run again "
+                "whenever its shard moves. Write in the closure, or mark the method @read_only."
+            )
         if (context := worker.current()) is None:
             return Stamp(worker.start.run, worker.birth.id, 0, None, 0)
         position = context._writes[call.remote.handle]

@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -123,6 +124,8 @@ class _Here(threading.local):
 
 
 here = _Here()
+# True where a dataset's own function runs, which is no part of any attempt.
+is_upstream: ContextVar[bool] = ContextVar("is_upstream", default=False)
 
 
 def current() -> Context:

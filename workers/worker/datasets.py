@@ -3,20 +3,21 @@
 import itertools
 import queue
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from workers.errors import Interrupted
 from workers.wire.messages import Lease, Reading
-from workers.worker.context import here
+from workers.worker.context import here, is_upstream
 from workers.worker.residents import Resident
 
 if TYPE_CHECKING:
     from workers.worker.loop import Worker
 
-_END = object()
+_END, _NOT_YET = object(), object()
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,8 @@ class Cursor:
         return True
 
     def take(self) -> Any:
+        if not self._fetched:
+            return _NOT_YET  # or another of the closure's threads or tasks was quicker
         record, error = self._fetched.popleft()
         self._is_fetching = False
         self._is_spent = record is _END
@@ -120,6 +123,7 @@ class Cursor:
 
     def _fetch(self, worker: "Worker", make: Callable[[Shard], Iterable[Any]]) -> None:
         here.worker = worker
+        is_upstream.set(True)
         records, passed = None, 0
         while (position := self._wanted.get()) is not None:
             record, error = _END, None
@@ -145,13 +149,15 @@ class Records:
         self._cursor = cursor
         self._context = worker.current()
         self._reading = Reading(taken=0, exhausted=False)
+        self._lock = worker.birth.system.lock()
 
     def __iter__(self) -> "Records":
         return self
 
     def __next__(self) -> Any:
-        self._fetch()
-        if (record := self._take()) is _END:
+        while (record := self._take()) is _NOT_YET:
+            self._fetch()
+        if record is _END:
             raise StopIteration
         return record
 
@@ -159,10 +165,10 @@ class Records:
         return self
 
     async def __anext__(self) -> Any:
-        self._ask()
-        while not await self._worker.birth.system.offload(self._cursor.wait, self._worker.PATIENCE):
-            pass
-        if (record := self._take()) is _END:
+        while (record := self._take()) is _NOT_YET:
+            self._ask()
+            await self._worker.birth.system.offload(self._cursor.wait, self._worker.PATIENCE)
+        if record is _END:
             raise StopAsyncIteration
         return record
 
@@ -178,16 +184,22 @@ class Records:
         self._ask()
         while not self._cursor.wait(self._worker.PATIENCE):
             self._worker.check_cancelled()
+            self._ask()
 
     def _ask(self) -> None:
-        if self._worker.current() is not self._context:
-            raise Interrupted("this iterator belongs to an attempt that has ended")
-        with self._worker.gate.hold():
+        with self._turn():
             self._cursor.ask()
 
     def _take(self) -> Any:
-        with self._worker.gate.hold():
-            record = self._cursor.take()
-            self._reading.exhausted = record is _END
-            self._reading.taken += record is not _END
+        with self._turn():
+            if (record := self._cursor.take()) is not _NOT_YET:
+                self._reading.exhausted = record is _END
+                self._reading.taken += record is not _END
         return record
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self._worker.current() is not self._context:
+            raise Interrupted("this iterator belongs to an attempt that has ended")
+        with self._worker.gate.hold(), self._lock:
+            yield
