@@ -377,3 +377,14 @@ class TestJax:
             files = capture({"w": jax.numpy.ones(2, "float64")})
         with pytest.raises(CheckpointError, match=r"'w'.*jax_enable_x64"):
             revive(files, {})
+
+
+def test_a_container_that_pickle_could_not_make_again_is_refused_when_it_is_saved():
+    class Replay(collections.deque):
+        def __init__(self, capacity):
+            super().__init__(maxlen=capacity)
+
+    for unrestorable in (Replay(8), Box(replay=Replay(8))):
+        with pytest.raises(CheckpointError, match=r"make a Replay again.*state_dict"):
+            capture(unrestorable)
+    assert revive(capture(Box(counts=collections.Counter("aab"))), Box()).counts == {"a": 2, "b": 1}

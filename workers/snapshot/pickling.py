@@ -1,9 +1,10 @@
 """The pickle of a state, with its arrays, its owner and its classes as persistent ids."""
 
+import inspect
 import io
 import pickle
 import sys
-from collections import defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 import cloudpickle
@@ -13,6 +14,8 @@ from workers.snapshot.arrays import library_of
 from workers.snapshot.paths import LEAVES, walk
 from workers.snapshot.reader import ArrayReader
 from workers.snapshot.writer import ArrayWriter
+
+_BUILT_BY_CALLING = Counter, OrderedDict, defaultdict, deque, set
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -36,6 +39,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if str(type(value).__module__).partition(".")[0] in ("coordinator", "workers"):
             raise CheckpointError(f"it holds a {type(value).__name__}, which belongs to one run")
+        if isinstance(value, _BUILT_BY_CALLING) and inspect.isfunction(type(value).__init__):
+            _check_callable(value)
         if library_of(value) == "numpy" and not value.flags.writeable:
             return value.copy().__reduce_ex__(5)  # Pickle would bring it back read-only.
         return super().reducer_override(value)
@@ -74,6 +79,19 @@ class Unpickler(pickle.Unpickler):
                     )
                 return self._classes[stored]
         raise pickle.UnpicklingError(f"unknown persistent id {pid!r}")
+
+
+def _check_callable(container: Any) -> None:
+    """Pickle calls a subclass with its base's arguments, so it would save but never restore."""
+    make, arguments, *_ = container.__reduce_ex__(5)
+    if make is type(container):
+        try:
+            inspect.signature(make).bind(*arguments)
+        except TypeError:
+            raise CheckpointError(
+                f"pickle could not make a {make.__name__} again, as its `__init__` does not take "
+                "the arguments of its base class"
+            ) from None
 
 
 def _name(cls: type) -> str:
