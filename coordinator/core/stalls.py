@@ -1,5 +1,6 @@
 """Noticing queued work that nothing is going to start, so that it never waits in silence."""
 
+import math
 from collections.abc import Callable
 from logging import WARNING
 
@@ -23,7 +24,7 @@ class _Spell:
     def length(self, holds: bool, now: float) -> float:
         if not holds:
             self._since, self._has_warned = None, False
-            return 0
+            return -math.inf
         self._since = now if self._since is None else self._since
         return now - self._since
 

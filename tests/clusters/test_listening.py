@@ -173,7 +173,7 @@ def test_a_port_in_use_is_named_and_is_free_again_after_the_run(start, port):
 
 def test_with_no_host_there_is_a_warning_and_then_an_error(start, cluster, monkeypatch):
     # Or one late tick could pass over both the time of the warning and the limit.
-    monkeypatch.setattr("coordinator.core.machine.WARN_WITHOUT_WORKERS_SECONDS", 0)
+    monkeypatch.setattr("coordinator.core.stalls.WARN_SECONDS", 0)
     c = start(cluster=cluster, start_timeout=0.6)
     with (
         pytest.warns(RuntimeWarning, match="there is no worker"),

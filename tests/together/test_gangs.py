@@ -156,6 +156,7 @@ def test_a_gang_larger_than_the_cluster_is_refused_even_once_it_is_queued(c, fla
 def test_a_mean_of_small_integers_does_not_wrap_and_booleans_are_counted(c):
     def member():
         me = current()
+        assert me.all_reduce(np.int8(100) if me.rank else 100, "mean") == 100
         third = me.all_reduce(Fraction(1, 3), "mean")
         return me.all_reduce(np.uint8([200]), "mean").tolist(), me.all_reduce(np.True_), third
 

@@ -200,8 +200,12 @@ def _combine(values: list[Any], op: str) -> Any:
     if isinstance(first, list | tuple):
         items = [_combine(list(column), op) for column in zip(*values, strict=True)]
         return getattr(first, "_make", type(first))(items)
-    dtype = str(getattr(first, "dtype", ""))
-    if (op == "mean" and "int" in dtype) or (op in ("mean", "sum") and "bool" in dtype):
-        first = first[None].sum(0)  # every library's `sum` widens; `+` would wrap, or be `or`
-    total = functools.reduce(_OPERATIONS[op], values[1:], first)
+    total = functools.reduce(_OPERATIONS[op], (_widened(value, op) for value in values))
     return total / len(values) if op == "mean" else total
+
+
+def _widened(value: Any, op: str) -> Any:
+    dtype = str(getattr(value, "dtype", ""))
+    is_narrow = (op == "mean" and "int" in dtype) or (op in ("mean", "sum") and "bool" in dtype)
+    # Every library's `sum` widens, where its `+` would wrap or be `or`.
+    return value[None].sum(0) if is_narrow else value
