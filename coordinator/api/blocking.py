@@ -231,9 +231,8 @@ class Coordinator(BaseCoordinator):
             error, unsettled = queue.error, queue.queued + queue.inflight
         self.close()
         if (error or unsettled) and not session.is_forked:
-            lost = (
-                f"an unreported {summary(error)}" if error else f"{unsettled} closure(s) unfinished"
-            )
+            unfinished = f"{unsettled} closure(s) unfinished"
+            lost = f"an unreported {summary(error)}" if error else unfinished
             remedy = "Use the coordinator in a `with` block, or call `join` before the end."
             warnings.warn(f"the program ended with {lost}. {remedy}", RuntimeWarning, stacklevel=1)
 

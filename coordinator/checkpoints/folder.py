@@ -174,9 +174,8 @@ class Folder:
     def _explained(self, action: str) -> Iterator[None]:
         try:
             # Taken for an empty folder, it would have training start again from nothing.
-            if (number := number_of(self.location.rpartition("/")[2])) and self._store.scan(
-                MANIFEST
-            ):
+            number = number_of(self.location.rpartition("/")[2])
+            if number and self._store.scan(MANIFEST):
                 raise CheckpointError(
                     f"{self.location} is a single checkpoint. Give the folder that holds it; "
                     f"`restore({number})` then loads this one."

@@ -193,11 +193,11 @@ class Dispatcher:
 
     def _ended(self, worker: Worker, ran: Ran, now: float) -> None:
         closure = worker.closures.pop(0)
+        # With a failure, a StopIteration was not the dataset's, and an epoch must not pass over it.
+        is_error = ran.ending == Ending.RAISED or closure.options.in_epoch
         if closure.failure is not None or ran.ending == Ending.INTERRUPTED:
             self.outcomes.mark_cancelled(closure, now)
-        elif ran.failure is None or (
-            ran.ending == Ending.END_OF_DATA and not closure.options.in_epoch
-        ):
+        elif ran.failure is None or not is_error:
             self._end_of_data(closure, now)
         else:
             where = f"Raised by {closure}, attempt {closure.attempt}, on {worker}."

@@ -236,7 +236,7 @@ class Worker:
             if self.run.leases and not any(reading.exhausted for reading in ran.readings):
                 stray = RuntimeError("StopIteration escaped, though the dataset has not ended")
                 stray.__cause__ = error
-                ran.failure = failures.capture(stray)  # or an epoch would pass over a failed step
+                ran.failure = failures.capture(stray)
         elif isinstance(error, Interrupted) or (was_cancelled and not isinstance(error, Exception)):
             ran.ending = Ending.INTERRUPTED
         elif isinstance(error, BuildFailed):
