@@ -44,6 +44,17 @@ class Tally:
         self.total, self.saved = state["total"], state
 
 
+class Witness:
+    """Goes with a dataset, whose first read is part of the attempt but precedes the function."""
+
+    def __reduce__(self):
+        return _arrive, ()
+
+
+def _arrive():
+    referee.arrived(current())
+
+
 def plain(*args):
     return drive(_perform(_Blocking, *args))
 
@@ -99,7 +110,7 @@ class _Awaiting:
         return await anext(data)
 
 
-async def _perform(style, steps, tallies, data=None):
+async def _perform(style, steps, tallies, data=None, witness=None):
     """Returns the closure's number and what each step gave."""
     context = current()
     number, generation = context._closure, context._worker.run.generation

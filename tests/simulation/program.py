@@ -13,7 +13,7 @@ import coordinator
 from coordinator.checkpoints.handle import Checkpoints
 from coordinator.core.closure import FAILED, SUCCEEDED
 from tests.simulation import closures
-from tests.simulation.closures import Boom, Tally
+from tests.simulation.closures import Boom, Tally, Witness
 from tests.simulation.referee import Broken, Referee
 from tests.simulation.storm import Storm
 
@@ -152,7 +152,7 @@ class Program:
         shards = self.random.randint(1, 3)
         self._kept.append(data := self.c.dataset(closures.records, shards=shards))
         steps = ("add", 1), ("next", None), ("add", 0), ("sleep", self.random.choice([0, 0.004]))
-        results = await self.c.epoch(self._function(), steps, self._tallies, data)
+        results = await self.c.epoch(self._function(), steps, self._tallies, data, Witness())
         records = sorted(gave[1] for _, gave in results)
         expected = [(shard, position) for shard in range(shards) for position in range(2)]
         self.referee.require(records == expected, f"an epoch read {records}")
@@ -163,8 +163,8 @@ class Program:
         self._kept.append(data := self.c.dataset(closures.records, shards=1))
         for _ in range(self.random.randint(2, 4)):
             steps, options = (("next", None), *self._steps({})), self._options()
-            fn = self._function()
-            self._follow([await self.c.schedule(fn, steps, self._tallies, data, **options)])
+            call = self._function(), steps, self._tallies, data, Witness()
+            self._follow([await self.c.schedule(*call, **options)])
 
     async def share(self):
         shared, built = await self.c.share(0), self.c.per_worker(closures.build)

@@ -36,6 +36,7 @@ class Referee(SimulatedCluster):
         self.steps = {}
         self.gangs = {}
         self.attempts = defaultdict(list)
+        self.arrivals = defaultdict(list)  # of closures that take a dataset: begun or not
         self.replies = {}  # by closure and step
         self.records = {}
         self.cancelled = set()  # closures, at the program's wish
@@ -64,9 +65,12 @@ class Referee(SimulatedCluster):
 
     # What the processes do
 
+    def arrived(self, context):
+        self.arrivals[context._closure].append(_attempt(context))
+
     def began(self, context, steps):
-        number, worker = context._closure, context._worker.birth.id
-        attempt = Attempt(worker, current_process.get(), context.attempt, trio.current_time())
+        attempt = _attempt(context)
+        number, worker = context._closure, attempt.worker
         closure, workers = self.closures[number], self.machine.fleet.workers
         if worker in workers:
             self.require(closure.state == RUNNING, "began after it was taken back", closure)
@@ -209,17 +213,20 @@ class Referee(SimulatedCluster):
             self.require(is_fair, f"failed for no reason: {closure.failure.text}", closure)
 
     def _deserves(self, closure, kind):
-        attempts, options = self.attempts[closure.number], closure.options
+        def attempts(closure):
+            return self.arrivals[closure.number] or self.attempts[closure.number]
+
+        options = closure.options
         match kind:
             case "Boom":
                 return ("raise", None) in self.steps[closure.number]
             case "ClosureTimeout":
-                began = min((each.began for each in attempts), default=trio.current_time())
+                began = min((each.began for each in attempts(closure)), default=trio.current_time())
                 return trio.current_time() - began >= options.timeout - 1e-9
             case "WorkerCrashed":
                 # A lost host leaves no word of whether the closure had begun.
                 members = self.gangs.get(closure.number, [closure])
-                tried = [each for member in members for each in self.attempts[member.number]]
+                tried = [each for member in members for each in attempts(member)]
                 deaths = sum(not each.process.is_alive for each in tried)
                 return deaths + self._count("host_lost") * len(members) > options.retries
             case "EndOfData":
@@ -242,6 +249,10 @@ class Referee(SimulatedCluster):
 
     def _count(self, event):
         return sum(f" {event} " in line for line in self.history)
+
+
+def _attempt(context):
+    return Attempt(context._worker.birth.id, _process(), context.attempt, trio.current_time())
 
 
 def _process():
