@@ -4,7 +4,6 @@ Whatever waits or tells the time in those three goes through here, so that `coor
 can run them unchanged in virtual time.
 """
 
-import queue
 import select
 import socket
 import threading
@@ -13,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from types import CoroutineType
 from typing import Any, TypeVar
 
+from workers.handover import Handover
 from workers.wire.link import Link
 from workers.wire.switchboard import Switchboard
 from workers.worker.coroutines import run_coroutine
@@ -42,8 +42,8 @@ class System:
     def lock(self) -> threading.Lock:
         return threading.Lock()
 
-    def queue(self) -> "queue.SimpleQueue[Any]":
-        return queue.SimpleQueue()
+    def queue(self) -> Handover[Any]:
+        return Handover()
 
     def start_thread(self, work: Callable[[], object]) -> None:
         threading.Thread(target=work, daemon=True).start()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
+from workers.handover import Handover
 from workers.modes import drive
 
 T = TypeVar("T")
@@ -29,7 +30,7 @@ class Blocking:
         return time.monotonic()
 
     def alarm(self) -> Alarm:
-        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        bell: Handover[None] = Handover()
 
         async def wait(seconds: float) -> None:
             try:

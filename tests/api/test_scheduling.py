@@ -322,3 +322,11 @@ def test_a_closed_coordinator_leaves_no_thread_or_descriptor():
             c.schedule(np.negative, c.share(np.ones(100_000))).fetch()
             c.host(list).append(np.ones(100_000))
     wait_until(lambda: all(map(operator.le, held(), before)))
+
+
+def test_a_time_out_that_has_all_but_passed_still_ends_the_wait(start, flag):
+    value = start(0).schedule(block, flag(), release := flag())
+    for tenths_of_a_microsecond in range(2000):
+        with pytest.raises(TimeoutError):
+            value.fetch(tenths_of_a_microsecond / 1e7)
+    release.set()

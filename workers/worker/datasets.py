@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from workers.errors import Interrupted
+from workers.handover import Handover
 from workers.wire.messages import Lease, Reading
 from workers.worker.context import here, is_upstream
 from workers.worker.residents import Resident
@@ -70,9 +71,9 @@ class Cursor:
         self._position = position
         self._is_fetching = self._is_spent = False
         system = worker.birth.system
-        self._wanted: queue.SimpleQueue[int | None] = system.queue()
+        self._wanted: Handover[int | None] = system.queue()
         self._fetched: deque[tuple[Any, BaseException | None]] = deque()
-        self._bell: queue.SimpleQueue[None] = system.queue()
+        self._bell: Handover[None] = system.queue()
         system.start_thread(partial(self._fetch, worker, make))
 
     def move_to(self, shard: Shard, position: int) -> bool:
