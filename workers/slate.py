@@ -17,7 +17,7 @@ from workers.wire.messages import MAX_BATCH, Claim
 CAPACITY = 2**20  # for results; one that does not fit ends the batch
 
 # The header's words. A *ticket* is a batch number and a position in one integer.
-CLAIM, WATCHED, LOADING, BUSY = 0, 1, 2, 3  # the worker writes these
+CLAIM, WATCHED, LOADING, BUSY, RESTARTS = 0, 1, 2, 3, 4  # the worker writes these
 SEALED, INTERRUPT, STORES = 8, 9, 10  # the supervisor writes these, on another cache line
 _HEADER_BYTES = 128
 _LENGTH = struct.Struct("I")
@@ -61,6 +61,10 @@ class Slate:
         fence.release()
         fence.acquire()
         return words[SEALED] < ticket // MAX_BATCH
+
+    def restart_timeout(self) -> None:
+        """Give the running closure its whole `timeout` again, as the time so far was ours."""
+        self.words[RESTARTS] += 1
 
     def end(self) -> None:
         self.words[WATCHED] = self.words[BUSY] = 0

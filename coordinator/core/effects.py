@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from logging import INFO
+from logging import INFO, WARNING
 from typing import Any, NamedTuple
 
 from workers.wire.messages import Message
@@ -22,6 +22,7 @@ class Effects:
         self.deadline = -math.inf  # when the core next needs a `tick`
         # Whether anyone listens for single closures. Their events would double a step's cost.
         self.wants_detail = wants_detail
+        self._warned: set[str] = set()
 
     def send(self, peer: int, message: Message) -> None:
         self.sends.append((peer, message))
@@ -31,6 +32,12 @@ class Effects:
 
     def note(self, name: str, level: int = INFO, **fields: Any) -> None:
         self.events.append(Event(name, level, fields))
+
+    def warn(self, text: str) -> None:
+        """Tell the user, who may not be reading the log. Each text is shown once."""
+        if text not in self._warned:
+            self._warned.add(text)
+            self.note("warning", WARNING, text=text)
 
     def tick_by(self, deadline: float) -> float:
         self.deadline = min(self.deadline, deadline)

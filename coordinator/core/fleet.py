@@ -156,6 +156,7 @@ class Fleet:
             settings.setup,
             settings.async_backend,
             settings.log_level,
+            settings.server_timeout,
             is_traced=settings.is_traced,
         )
         self._effects.send(worker.id, start)

@@ -31,6 +31,7 @@ from workers.wire.messages import (
     Sealed,
     Spawned,
     Stored,
+    Warn,
 )
 
 TICK_SECONDS = 0.25  # at the longest
@@ -201,6 +202,8 @@ class Machine:
                 self.dispatcher.ran(worker, message, now)
             case Prepared(failure):
                 self.fleet.prepared(worker, failure, now)
+            case Warn(text):
+                self.effects.warn(text)
             case _:
                 self.dispatcher.heard(worker, message)
 

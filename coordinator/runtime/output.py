@@ -8,6 +8,7 @@ from coordinator.core.effects import Event
 from workers.wire.messages import Output
 
 _STALLS = {
+    "warning": "{text}",
     "no_workers": "{queued} closure(s) are waiting and there is no worker. They will fail if none "
     "is ready within `start_timeout` ({limit:g} s).",
     "workers_held": "{queued} closure(s) cannot start while {partial_runs} partial run(s) hold "

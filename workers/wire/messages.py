@@ -186,6 +186,7 @@ class Start(Message):
     setup: Payload | None
     async_backend: str
     log_level: int
+    server_timeout: float
     is_traced: bool = False
 
 
@@ -313,6 +314,12 @@ class Report(Message):
     value: bytes
 
 
+class Warn(Message):
+    """Show this as a `RuntimeWarning` in the user's process, once however often it comes."""
+
+    text: str
+
+
 # Coordinator or worker to server
 
 
@@ -324,6 +331,7 @@ class Stamp(Struct, array_like=True):
     generation: int
     closure: int | None
     position: int
+    is_idempotent: bool = False  # fenced like any write, but a retry applies it again
 
 
 class Request(Message):
@@ -409,3 +417,4 @@ class Reply(Message):
     number: int
     value: Payload | None = None
     failure: Failure | None = None
+    warning: str | None = None
