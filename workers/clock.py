@@ -1,0 +1,28 @@
+"""A clock for deadlines on others, which stands still while this process cannot run."""
+
+import math
+
+
+class AwakeClock:
+    """Leaves out the time for which its owner was suspended, or was kept from its loop.
+
+    A process that has been paused has not listened, and its peers may have been paused with it.
+    The owner says when it will next `read`. If it is later than that, the delay does not count.
+    """
+
+    def __init__(self) -> None:
+        self.paused = 0.0  # seconds in all
+        self._latest = -math.inf
+        self._expected = math.inf
+
+    def read(self, real: float) -> float:
+        if real - self.paused > self._expected:
+            self.paused, self._latest = real - self._expected, self._expected
+        else:
+            self._latest = max(self._latest, real - self.paused)
+        self._expected = math.inf
+        return self._latest
+
+    def expect(self, moment: float) -> None:
+        """The next `read` is due by `moment`, on this clock."""
+        self._expected = max(moment, self._latest)

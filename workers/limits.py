@@ -1,0 +1,47 @@
+"""The machine's limits on a process: raising ours, staying clear of them, and naming them."""
+
+import errno
+import os
+import resource
+from contextlib import suppress
+
+SPARE_FILES = 64  # left free for the work in hand, such as saving a checkpoint
+MAX_FILES = 2**20  # some containers allow a billion, and a program may loop over them all
+
+_REMEDIES = {
+    errno.ENFILE: "The whole machine is out of open files; raise `fs.file-max`",
+    errno.EAGAIN: "It may start no more processes; raise `ulimit -u` or the cgroup's `pids.max`",
+    errno.ENOMEM: "It is out of memory; use fewer workers, or raise `ulimit -v`",
+}
+
+
+def file_limit() -> int:
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return MAX_FILES if soft == resource.RLIM_INFINITY else soft
+
+
+def raise_file_limit() -> None:
+    """For our own processes only. The user's keeps the limit that it has."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    wanted = MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_FILES)
+    with suppress(ValueError, OSError):  # macOS has a lower ceiling that it does not report
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(wanted, file_limit()), hard))
+
+
+def is_near_limit(fd: int) -> bool:
+    """Whether few descriptors are left, judged by a new one: it got the lowest free number."""
+    limit = file_limit()
+    return fd >= limit - min(SPARE_FILES, limit // 4)
+
+
+def require_spare_files(fd: int) -> None:
+    if is_near_limit(fd):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+
+def explain(error: OSError) -> str:
+    """The error's text, with the limit that was met and how to raise it."""
+    if error.errno == errno.EMFILE:
+        return f"{error.strerror}. The process may have {file_limit():,}; raise `ulimit -n`"
+    remedy = _REMEDIES.get(error.errno or 0)
+    return f"{error.strerror}. {remedy}" if remedy else str(error)
