@@ -46,5 +46,5 @@ class Cluster:
         """Wait until the switchboard has a job, or until `deadline`."""
         import anyio
 
-        with anyio.move_on_at(deadline):
+        with anyio.CancelScope(deadline=deadline):
             await anyio.wait_readable(board.fileno())
