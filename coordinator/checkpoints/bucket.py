@@ -31,21 +31,26 @@ class Bucket:
         self.confirm = self._lease.confirm
         self.release = self._lease.release
 
+    def directories(self) -> list[str]:
+        return [name for name, is_directory in self._list(self._root).items() if is_directory]
+
     def scan(self, prefix: str) -> dict[str, set[str]]:
         entries: dict[str, set[str]] = {}
-        # Not `ls`: some servers go on listing a directory after its last object is deleted.
         with _os_errors():
             paths = self._fs.find(self._root)
         for path in paths:
             entry, _, name = path.removeprefix(f"{self._root}/").partition("/")
             if entry.startswith(prefix):
                 entries.setdefault(entry, set()).update([name] if name else [])
+        # `find` takes one request on an object store, but fsspec's default one passes over any
+        # directory that it fails to list. So whatever it left out is asked for again.
+        for entry in self.directories():
+            if entry.startswith(prefix) and entry not in entries and (names := self.names(entry)):
+                entries[entry] = names
         return entries
 
     def names(self, directory: str) -> set[str]:
-        prefix = self._key(directory, "")
-        with _os_errors():
-            return {path.removeprefix(prefix) for path in self._fs.find(prefix)} - {""}
+        return set(self._list(self._key(directory)))
 
     @contextlib.contextmanager
     def open(self, directory: str, name: str) -> Iterator[io.BufferedIOBase]:
@@ -81,6 +86,15 @@ class Bucket:
 
     def _key(self, *names: str) -> str:
         return "/".join([self._root, *names])
+
+    def _list(self, path: str) -> dict[str, bool]:
+        """The names directly under `path`, and whether each is a directory."""
+        with _os_errors(), contextlib.suppress(FileNotFoundError):
+            listing = self._fs.ls(path, detail=True)
+            kinds = {each["name"].rstrip("/"): each["type"] for each in listing}
+            kinds.pop(path, None)  # A file lists itself, and so does a directory on some stores.
+            return {name.rpartition("/")[2]: kind == "directory" for name, kind in kinds.items()}
+        return {}
 
     def _read_lease(self) -> bytes | None:
         with _os_errors(), contextlib.suppress(FileNotFoundError):

@@ -21,6 +21,12 @@ class Disk:
         self._lock: io.FileIO | None = None
         self.location = str(self._root)
 
+    def directories(self) -> list[str]:
+        try:
+            return [entry.name for entry in os.scandir(self._root) if entry.is_dir()]
+        except FileNotFoundError:
+            return []
+
     def scan(self, prefix: str) -> dict[str, set[str]]:
         try:
             entries = os.listdir(self._root)

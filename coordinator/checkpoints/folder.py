@@ -22,7 +22,7 @@ from coordinator.checkpoints.manifest import (
     check_meta,
     describe,
 )
-from coordinator.checkpoints.slot import Slot, number_of, scan
+from coordinator.checkpoints.slot import Slot, misnamed, number_of, scan
 from coordinator.checkpoints.store import Store
 from coordinator.logs import log
 from workers.errors import CheckpointError
@@ -111,6 +111,7 @@ class Folder:
                     f"a live run replaces the checkpoints in {self.location} faster than they "
                     "can be read. Give that run a larger `keep`."
                 )
+            self._point_out_misnamed(found and found[0])
         if damage and not found:
             problems = "; ".join(f"{slot.directory}: {error}" for slot, error in damage.items())
             raise CheckpointError(
@@ -131,6 +132,7 @@ class Folder:
                 except Damaged as error:
                     if slot in self._committed():
                         self._skip(slot, error)
+            self._point_out_misnamed(checkpoints[-1] if checkpoints else None)
         return checkpoints
 
     def verify(self) -> builtins.list[Verdict]:
@@ -169,6 +171,19 @@ class Folder:
         warnings.warn(
             f"skipped the damaged checkpoint {slot.path}: {error}", RuntimeWarning, stacklevel=3
         )
+
+    def _point_out_misnamed(self, newest: Checkpoint | None) -> None:
+        """An older copy under a name such as `best` is there on purpose, and gets no warning."""
+        for directory, time in sorted(misnamed(self._store).items()):
+            if newest is None or time > newest.time:
+                path, number = f"{self.location}/{directory}", newest.number + 1 if newest else 1
+                log.warning("checkpoint_misnamed", path=path)
+                warnings.warn(
+                    f"passed over the newer checkpoint {path} because of its name. "
+                    f"Rename it to ckpt-{number} to use it.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
 
     @contextlib.contextmanager
     def _explained(self, action: str) -> Iterator[None]:

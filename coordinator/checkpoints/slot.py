@@ -13,6 +13,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 
 from coordinator.checkpoints.manifest import (
     MANIFEST,
@@ -125,6 +126,17 @@ def scan(store: Store) -> list[Slot]:
             committed = MANIFEST in names or (bool(names) and not pending)
             slots.append(Slot(store, number, committed, pending))
     return sorted(slots, key=lambda slot: slot.number)
+
+
+def misnamed(store: Store) -> dict[str, datetime]:
+    """Checkpoints that were renamed or copied to a name that is not ours, with their times."""
+    times = {}
+    for directory in store.directories():
+        if number_of(directory) is None:
+            # These directories are the user's, and may hold anything or be closed to us.
+            with contextlib.suppress(OSError, Damaged, NewerFormat):
+                times[directory] = decode(store.read(directory, MANIFEST)).time
+    return times
 
 
 @contextlib.contextmanager

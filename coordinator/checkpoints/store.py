@@ -14,6 +14,9 @@ class Store(Protocol):
 
     location: str
 
+    def directories(self) -> list[str]:
+        """Every directory's name, ours or not."""
+
     def scan(self, prefix: str) -> dict[str, set[str]]:
         """The entries whose names start with `prefix`, each with the names inside it."""
 

@@ -61,10 +61,14 @@ def _files(spec: ModuleSpec) -> Iterator[tuple[str, Path]]:
         return
     entries = 0
     for location in reversed(list(spec.submodule_search_locations)):  # the first one wins
-        for folder, folders, files in os.walk(location, followlinks=True):
+        for folder, folders, files in os.walk(location, onerror=_raise, followlinks=True):
             if (entries := entries + len(folders) + len(files)) > MAX_ENTRIES:
                 raise OSError(f"its folder has over {MAX_ENTRIES:,} entries")
             folders[:] = filter(str.isidentifier, folders)
             for path in (Path(folder, file) for file in files if file.endswith(".py")):
                 if path.is_file():  # an editor's lock is a link to nowhere
                     yield f"{spec.name}/{path.relative_to(location)}", path
+
+
+def _raise(error: OSError) -> None:
+    raise error  # `os.walk` would leave out a folder that it cannot read, in silence.
