@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST ?= .venv-lowest
 
-.PHONY: demo test test-all lint bench soak
+.PHONY: demo test test-all test-lowest lint bench soak
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-examples
@@ -14,6 +15,9 @@ test: $(VENV)/.with-test
 
 test-all: $(VENV)/.with-test-all
 	$(BIN)/python -m pytest
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/python -m pytest -m "not slow" $(ARGS)
 
 lint: $(VENV)/.with-test-all
 	$(BIN)/ruff check .
@@ -28,6 +32,14 @@ soak: $(VENV)/.with-test
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+# The lowest version of each dependency that pyproject.toml allows. pip cannot choose those.
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python --compile-bytecode \
+		--resolution lowest-direct --editable ".[test]"
 	touch $@
 
 $(BIN)/python:

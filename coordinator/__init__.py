@@ -23,7 +23,7 @@ from workers.errors import (
     WorkerCrashed,
     WorkerStartError,
 )
-from workers.hosted import read_only
+from workers.hosted import idempotent, read_only
 from workers.worker.context import current
 
 __all__ = [
@@ -47,6 +47,7 @@ __all__ = [
     "WorkerCrashed",
     "WorkerStartError",
     "current",
+    "idempotent",
     "open_coordinator",
     "read_only",
 ]

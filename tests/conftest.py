@@ -1,9 +1,11 @@
 import itertools
+import os
 import socket
 
 import pytest
 
 import coordinator
+from tests.hosts import TOKEN, HostProcess
 from tests.support import Flag
 
 
@@ -58,3 +60,41 @@ def flag(tmp_path):
     """Makes a new `Flag` at each call."""
     numbers = itertools.count()
     return lambda: Flag(tmp_path / f"flag-{next(numbers)}")
+
+
+@pytest.fixture(autouse=True)
+def no_launcher(monkeypatch):
+    """These tests may themselves be running in a job."""
+    for name in list(os.environ):
+        if name.startswith(("COORDINATOR_", "SLURM_", "TF_CONFIG")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def launch(tmp_path_factory):
+    """Starts `coordinator ARGUMENTS`, and ends what is left of it after the test."""
+    launched = []
+
+    def launch(*arguments, **options):
+        launched.append(HostProcess(tmp_path_factory.mktemp("host"), arguments, **options))
+        return launched[-1]
+
+    yield launch
+    for host in launched:
+        host.stop()
+
+
+@pytest.fixture
+def cluster():
+    return coordinator.ListeningCluster("127.0.0.1:0", token=TOKEN)
+
+
+@pytest.fixture
+def host(launch, cluster):
+    """Starts a host of `cluster`, which a coordinator must have opened."""
+
+    def host(*arguments, workers=1, **options):
+        command = ["worker", f"--workers={workers}"] if workers else ["server"]
+        return launch(*command, f"--connect={cluster.address}", *arguments, **options)
+
+    return host

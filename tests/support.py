@@ -1,6 +1,7 @@
 """Ways for a test and its closures to wait for each other, with no guess at how long it takes."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+
+import coordinator
 
 PATIENCE = 60  # seconds; only a test that is failing ever waits this long
 ROOT = Path(__file__).parent.parent
@@ -103,3 +106,27 @@ def run_script(folder, source, **options):
         out, err = process.communicate(timeout=PATIENCE)
     assert process.returncode == 0, err
     return out
+
+
+class Tally:
+    """A hosted object that counts the writes that it has applied."""
+
+    def __init__(self):
+        self.count = 0
+
+    def add(self, seconds=0, began=None):
+        if began is not None:
+            began.set()
+        time.sleep(seconds)
+        self.count += 1
+        return self.count
+
+    @coordinator.read_only
+    def read(self):
+        return self.count
+
+
+def die_once():
+    """In a closure: kill the worker, unless this is a retry."""
+    if coordinator.current().attempt == 0:
+        os.kill(os.getpid(), signal.SIGKILL)

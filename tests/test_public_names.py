@@ -15,12 +15,12 @@ from tests.support import ROOT
 SHARED = """as_completed cancel_all cancellation_manager checkpoints dataset diagnostics done epoch
     executor fetch gang generation host join map partial_run per_worker reports resize schedule
     share statistics variable"""
-FAULTS = "cut_off delay freeze heal kill"
+FAULTS = "cut_off delay freeze heal kill reset"
 MEMBERS = {
     "coordinator": """AsyncCoordinator AsyncRemoteValue CancellationManager CheckpointError
         ClosureCancelled ClosureTimeout Coordinator CoordinatorClosed CoordinatorError EndOfData
         Interrupted ListeningCluster RayCluster RemoteError RemoteValue SerializationError
-        ServerLost WorkerCrashed WorkerStartError current open_coordinator read_only""",
+        ServerLost WorkerCrashed WorkerStartError current idempotent open_coordinator read_only""",
     "Coordinator": f"{SHARED} close",
     "AsyncCoordinator": f"{SHARED} aclose",
     "RemoteValue": "cancel done fetch",
@@ -49,8 +49,8 @@ MEMBERS = {
     "Shard": "count epoch index seed",
     "ListeningCluster": "address from_environment",
     "RayCluster": "",
-    "SimulatedCluster": "at chaos history hosts reached seed server stall worker",
-    "Host": f"{FAULTS} evict",
+    "SimulatedCluster": "at chaos history hosts pause reached seed server stall worker",
+    "Host": f"{FAULTS} evict fail_starts",
     "Process": FAULTS,
 }
 

@@ -1,6 +1,7 @@
 """What a supervisor hands to a new worker or server."""
 
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workers.slate import Slate
@@ -21,12 +22,12 @@ class Birth:
     to_coordinator: socket.socket | None
     system: System = REAL
 
-    def coordinator_link(self) -> Link:
+    def coordinator_links(self) -> Sequence[Link]:
         if self.to_coordinator is not None:
-            return Link(self.to_coordinator)
-        link = self.network.dial_coordinator(self.id)
-        assert link is not None
-        return link
+            return [Link(self.to_coordinator)]
+        if self.is_server:
+            return self.network.dial_twice(self.id)
+        return [self.network.dial_coordinator(self.id)]
 
     def close(self) -> None:
         self.to_supervisor.close()

@@ -16,13 +16,13 @@ class AwakeClock:
         self._expected = math.inf
 
     def read(self, real: float) -> float:
-        if real - self.paused > self._expected:
+        # Compared as the owner computes its wake-up, or rounding could keep that just ahead.
+        if real >= self._expected + self.paused:
             self.paused, self._latest = real - self._expected, self._expected
         else:
             self._latest = max(self._latest, real - self.paused)
-        self._expected = math.inf
         return self._latest
 
     def expect(self, moment: float) -> None:
-        """The next `read` is due by `moment`, on this clock."""
+        """The owner will be awake by `moment`. The clock stops there until it says so again."""
         self._expected = max(moment, self._latest)

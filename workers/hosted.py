@@ -1,6 +1,8 @@
 """The handle to an object on a server. Closures and the user's loop get the same class."""
 
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
+from enum import Enum
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from workers.errors import ServerLost
@@ -9,24 +11,44 @@ from workers.worker.residents import resolve
 
 F = TypeVar("F")
 
-_MARK = "__coordinator_read_only__"
+_MARK = "__coordinator_access__"
+_FIRST = itemgetter(0)
+
+
+class Access(Enum):
+    """What a hosted method does to its object, and so what a retry of it must do."""
+
+    READ = "is called afresh"
+    WRITE = "is applied once, and a repeat gets the first reply"
+    IDEMPOTENT = "is applied every time"
 
 
 def read_only(method: F) -> F:
     """Mark a hosted method that changes nothing. A retried closure calls it afresh, where any
     other method gives the reply that it gave the first time.
     """
-    setattr(getattr(method, "__func__", method), _MARK, True)
+    return _marked(method, Access.READ)
+
+
+def idempotent(method: F) -> F:
+    """Mark a hosted method that does no harm if it is repeated, such as one that stores a
+    snapshot. A retry's calls are all applied, and a cancelled or lost attempt's are refused.
+    """
+    return _marked(method, Access.IDEMPOTENT)
+
+
+def _marked(method: F, access: Access) -> F:
+    setattr(getattr(method, "__func__", method), _MARK, access)
     return method
 
 
 class Remote(NamedTuple):
-    """Where an object lives, and for each of its methods whether it writes."""
+    """Where an object lives, and what each of its methods does to it."""
 
     handle: int
     server: int
     name: str
-    methods: dict[str, bool]
+    methods: dict[str, Access]
 
     def lost(self) -> ServerLost:
         return ServerLost(
@@ -35,9 +57,9 @@ class Remote(NamedTuple):
         )
 
 
-def methods_of(cls: type) -> dict[str, bool]:
+def methods_of(cls: type) -> dict[str, Access]:
     members = ((name, getattr(cls, name, None)) for name in dir(cls) if not name.startswith("_"))
-    return {name: not hasattr(member, _MARK) for name, member in members if callable(member)}
+    return {name: getattr(each, _MARK, Access.WRITE) for name, each in members if callable(each)}
 
 
 class Call(NamedTuple):
@@ -46,16 +68,20 @@ class Call(NamedTuple):
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     @property
-    def writes(self) -> bool:
+    def name(self) -> str:
+        return f"{self.remote.name}.{self.method}"
+
+    @property
+    def access(self) -> Access:
         return self.remote.methods[self.method]
 
 
 class Caller(Protocol):
-    async def call(self, calls: Sequence[Call]) -> list[Any]:
-        """Send all the calls, then wait for all their results."""
+    def call(self, calls: Sequence[Call], finish: Callable[[list[Any]], Any]) -> Any:
+        """Send all the calls, wait for all their results, and return `finish` of those.
 
-    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        """The coroutine's result for blocking code, and something to await for async code."""
+        Async code gets something to await instead.
+        """
 
 
 class ServedHandle(Handle):
@@ -83,20 +109,8 @@ class Hosted(ServedHandle):
                 "To read an attribute, add a @read_only method that returns it."
             )
 
-        async def result(call: Call) -> Any:
-            return (await self._caller.call([call]))[0]
-
-        result.__qualname__ = f"{self._remote.name}.{name}"  # in Python's "never awaited" warning
-
         def method(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return self._caller.run(result(Call(self._remote, name, (args, kwargs))))
-            except RuntimeError as error:
-                # Python's wrapper for a StopIteration that leaves a coroutine. A server's own
-                # errors have a note that says where they were raised.
-                if isinstance(error.__cause__, StopIteration) and not hasattr(error, "__notes__"):
-                    raise error.__cause__ from None
-                raise
+            return self._caller.call([Call(self._remote, name, (args, kwargs))], _FIRST)
 
         return method
 

@@ -34,14 +34,19 @@ def is_near_limit(fd: int) -> bool:
     return fd >= limit - min(SPARE_FILES, limit // 4)
 
 
-def require_spare_files(fd: int) -> None:
+def require_spare_files() -> None:
+    os.close(fd := os.open(os.devnull, os.O_RDONLY))
     if is_near_limit(fd):
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+
+def out_of_files() -> str:
+    return f"too many open files. The process may have {file_limit():,}; raise `ulimit -n`"
 
 
 def explain(error: OSError) -> str:
     """The error's text, with the limit that was met and how to raise it."""
     if error.errno == errno.EMFILE:
-        return f"{error.strerror}. The process may have {file_limit():,}; raise `ulimit -n`"
+        return out_of_files()
     remedy = _REMEDIES.get(error.errno or 0)
     return f"{error.strerror}. {remedy}" if remedy else str(error)

@@ -70,19 +70,32 @@ class Variable(ServedHandle):
 
     def read(self) -> Any:
         """A copy of the whole array."""
-        return self._caller.run(self._read())
+        calls = [Call(shard, "read", ((), {})) for shard in self._layout.shards]
+        return self._caller.call(calls, _joined)
 
     def assign(self, value: Any) -> Any:
         """Replace the array with `value`, which is broadcast to its shape."""
-        return self._caller.run(self._write(self._whole("assign", value)))
+        return self._write(self._whole("assign", value))
 
     def assign_add(self, delta: Any) -> Any:
         """Add `delta`, which is broadcast to the array's shape."""
-        return self._caller.run(self._write(self._whole("assign_add", delta)))
+        return self._write(self._whole("assign_add", delta))
 
     def gather(self, rows: Any) -> Any:
         """Read `array[rows]`, moving only those rows."""
-        return self._caller.run(self._gather(self._rows(rows)))
+        import numpy
+
+        rows = self._rows(rows)
+        split = [(shard, mask, own) for shard, mask, own in self._split(rows) if own.size]
+
+        def assemble(parts: list[Any]) -> Any:
+            result = numpy.empty(rows.shape + self.shape[1:], self.dtype)
+            for (_, mask, _), part in zip(split, parts, strict=True):
+                result[mask] = part
+            return result
+
+        calls = [Call(shard, "gather", ((own,), {})) for shard, _, own in split]
+        return self._caller.call(calls, assemble)
 
     def scatter_add(self, rows: Any, delta: Any) -> Any:
         """Add `delta[i]` to row `rows[i]`. Repeated rows add up."""
@@ -93,7 +106,7 @@ class Variable(ServedHandle):
             Call(shard, "scatter_add", ((own, delta[mask]), {}))
             for shard, mask, own in self._split(rows)
         ]
-        return self._caller.run(self._write(calls))
+        return self._write(calls)
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(f"{self!r} is on the servers; call `read()` for its array")
@@ -101,25 +114,8 @@ class Variable(ServedHandle):
     def __repr__(self) -> str:
         return f"<variable {self._layout.name!r} of {self.dtype}, shape {self.shape}>"
 
-    async def _read(self) -> Any:
-        import numpy
-
-        calls = [Call(shard, "read", ((), {})) for shard in self._layout.shards]
-        parts = await self._caller.call(calls)
-        return parts[0] if len(parts) == 1 else numpy.concatenate(parts)
-
-    async def _gather(self, rows: Any) -> Any:
-        import numpy
-
-        split = [(shard, mask, own) for shard, mask, own in self._split(rows) if own.size]
-        calls = [Call(shard, "gather", ((own,), {})) for shard, _, own in split]
-        result = numpy.empty(rows.shape + self.shape[1:], self.dtype)
-        for (_, mask, _), part in zip(split, await self._caller.call(calls), strict=True):
-            result[mask] = part
-        return result
-
-    async def _write(self, calls: list[Call]) -> None:
-        await self._caller.call(calls)
+    def _write(self, calls: list[Call]) -> Any:
+        return self._caller.call(calls, lambda _: None)
 
     def _whole(self, method: str, value: Any) -> list[Call]:
         parts = split_rows(self._fit(value, self.shape), self._layout.bounds)
@@ -158,3 +154,9 @@ class Variable(ServedHandle):
         if (outside := rows[(rows < -count) | (rows >= count)]).size:
             raise IndexError(f"{self!r} has no row {outside[0]}")
         return numpy.where(rows < 0, rows + count, rows)
+
+
+def _joined(parts: list[Any]) -> Any:
+    import numpy
+
+    return parts[0] if len(parts) == 1 else numpy.concatenate(parts)

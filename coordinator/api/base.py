@@ -20,6 +20,7 @@ from coordinator.core.settings import Settings
 from coordinator.core.statistics import Statistics
 from coordinator.extras import require
 from coordinator.observing.views import MetricsTarget, open_views
+from coordinator.runtime.environments import EnvFunction
 from workers.cancellation import CancellationManager
 from workers.wire.messages import Configure
 from workers.wire.serialization import Buffers, pack
@@ -57,6 +58,7 @@ class BaseCoordinator:
         heartbeat_timeout: float = 10.0,
         start_timeout: float = 600.0,
         server_timeout: float = 60.0,
+        server_grace: float = 120.0,
         setup: Callable[[WorkerInfo], object] | None = None,
         preload: Sequence[str] = (),
         env: Mapping[str, Any] | Callable[[WorkerInfo], Mapping[str, Any]] | None = None,
@@ -80,6 +82,7 @@ class BaseCoordinator:
             start_timeout: How long work may wait while no worker or server is ready.
             server_timeout: How long a server may take to confirm a cancel-all or a lost worker.
                 It confirms between methods, so this must exceed the longest hosted method.
+            server_grace: How long a remote host keeps its servers after SIGTERM, for a last save.
             setup: Called with the worker, once in each worker process, before any closure.
             preload: Modules to import once on each host, before workers are forked.
             env: Environment variables for the workers, or a function of the worker giving them.
@@ -94,7 +97,7 @@ class BaseCoordinator:
             top: Let `coordinator top`, run by the same user on this machine, attach.
         """
         if workers is not None:
-            workers = checks.count("workers", workers)
+            workers = checks.size("workers", workers)
         cluster, workers = _choose_cluster(cluster, workers)
         if setup is not None:
             checks.function("setup", setup)
@@ -105,7 +108,7 @@ class BaseCoordinator:
             raise TypeError("`preload` takes the names of modules, such as ['torch']")
         settings = Settings(
             workers=workers,
-            servers=checks.count("servers", servers, 1),
+            servers=checks.size("servers", servers, 1),
             max_queued=_limit("max_queued", max_queued),
             max_queued_bytes=_limit("max_queued_bytes", max_queued_bytes),
             grace=checks.seconds("grace", grace),
@@ -113,9 +116,7 @@ class BaseCoordinator:
             start_timeout=_positive("start_timeout", start_timeout),
             server_timeout=_positive("server_timeout", server_timeout),
             setup=None if setup is None else pack(setup, Buffers.KEEP),
-            env=lambda *worker: (
-                checks.environment(env(WorkerInfo(*worker))) if callable(env) else {}
-            ),
+            has_env_function=callable(env),
             run=random_id(),
             seed=cluster._default_seed() if seed is None else checks.count("seed", seed) % 2**63,
             async_backend=async_backend or self._native_backend(),
@@ -130,10 +131,11 @@ class BaseCoordinator:
             settings.heartbeat_timeout,
             workers or 0,
             _gpus(gpus_per_worker),
+            checks.seconds("server_grace", server_grace),
         )
         with open_views(progress, trace, metrics, top) as hand_over:
             cluster._open(workers)
-            self._session = Session(self._mode, settings, configure, cluster)
+            self._session = Session(self._mode, settings, configure, cluster, _checked(env))
             hand_over(self._session)
         self._state = State(self._session)
         self._folders: dict[str, Folder] = {}
@@ -259,6 +261,12 @@ def _choose_cluster(cluster: Cluster | None, workers: int | None) -> tuple[Clust
     elif not isinstance(cluster, Cluster):
         raise TypeError(f"`cluster` must be one of this library's clusters, not {cluster!r}")
     return cluster, cluster._default_workers() if workers is None else workers
+
+
+def _checked(env: object) -> EnvFunction | None:
+    if not callable(env):
+        return None
+    return lambda index, restarts: checks.environment(env(WorkerInfo(index, restarts)))
 
 
 def _limit(name: str, value: int) -> float:

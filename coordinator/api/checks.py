@@ -3,13 +3,17 @@
 import numbers
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from coordinator.core.closure import Options
 
 DEFAULT_OPTIONS = Options()
 
+MAX_COUNT = 2**20
+MAX_TEXT = 2**22
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -19,6 +23,21 @@ def count(name: str, value: Any, least: int = 0) -> int:
     if int(value) < least:
         raise ValueError(f"`{name}` must be {least} or more, not {value}")
     return int(value)
+
+
+def size(name: str, value: Any, least: int = 0) -> int:
+    """A count of things for each of which the coordinator keeps a record."""
+    if count(name, value, least) > MAX_COUNT:
+        raise ValueError(f"`{name}` must be {MAX_COUNT:,} or less, not {value:,}")
+    return int(value)
+
+
+def texts(name: str, values: Iterable[str]) -> None:
+    """For strings that go into a message as they are."""
+    if _SURROGATE.search(joined := "".join(values)):
+        raise ValueError(f"`{name}` has a lone surrogate, which is not text; use plain names")
+    if len(joined) > MAX_TEXT:
+        raise ValueError(f"`{name}` may have {MAX_TEXT:,} characters in all, not {len(joined):,}")
 
 
 def seconds(name: str, value: Any, *, may_be_zero: bool = True) -> float:
@@ -59,6 +78,7 @@ def environment(env: Any) -> dict[str, str]:
         is_value = isinstance(value, str | numbers.Real | os.PathLike)
         if not (is_name and is_value) or _NOT_TEXT.search(f"{name}{value}"):
             raise ValueError(f"`env` cannot set {name!r} to {value!r}; give names and text")
+    texts("env", (f"{name}{value}" for name, value in env.items()))
     return {name: str(value) for name, value in env.items()}
 
 

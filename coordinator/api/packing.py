@@ -37,7 +37,7 @@ class Packer:
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Any, options: Options
     ) -> Closure:
         named = self._named.get(id(fn))
-        function, extra = (named[0], None) if named else self._identify(fn)
+        function, extra, new_bytes = (named[0], None, 0) if named else self._identify(fn)
         if kwargs is None and function.code:
             for arg in args:
                 if type(arg) not in ATOMS and not is_atom(arg):
@@ -45,10 +45,12 @@ class Packer:
             else:
                 data = dumps((args, None, extra), 5)
                 if len(data) <= MAX_INLINE_BYTES:
-                    return Closure(function, data, len(data), options)
+                    return Closure(function, data, len(data) + new_bytes, options)
         call = args, None if kwargs is None else checks.keywords(kwargs), extra
         payload, handles = self.pack(call, f"the call of {function.name!r}")
-        return Closure(function, payload, payload_size(payload), options, handles or None)
+        return Closure(
+            function, payload, payload_size(payload) + new_bytes, options, handles or None
+        )
 
     def pack(
         self, value: object, what: str, buffers: Buffers = Buffers.COPY
@@ -64,28 +66,31 @@ class Packer:
                 raise ValueError(f"{what} takes {handle!r}, which belongs to another coordinator")
         return payload, handles
 
-    def _identify(self, fn: Any) -> tuple[Function, Any]:
-        """The function to send, and what goes with each call: its changes, or all of it."""
+    def _identify(self, fn: Any) -> tuple[Function, Any, int]:
+        """The function to send, and what goes with each call: its changes, or all of it.
+
+        The third is the size of a new template, which holds what the function has captured.
+        """
         known = self._known.get(id(fn.__code__)) if type(fn) is FunctionType else None
         if known and known.template and known.templated:
             changes = known.template.changes(fn)
             if changes is not None:
-                return known.templated, changes or None
+                return known.templated, changes or None, 0
         checks.function("fn", fn)
         if len(self._named) + len(self._known) > MAX_FUNCTIONS:
             self._named, self._known = {}, {}
         if is_importable(fn):
             function = Function(next(self._keys), _name(fn), named_code(fn), Pace())
             self._named[id(fn)] = function, fn
-            return function, None
+            return function, None, 0
         known = known or self._meet(fn)
         template = Template.of(fn) if type(fn) is FunctionType else None
         if template is None or len(template.code) > MAX_INLINE_BYTES:
-            return known.whole, fn
+            return known.whole, fn, 0
         function = Function(next(self._keys), known.whole.name, template.code, known.whole.pace)
         # A new record, so that no thread sees one template with another's function.
         self._known[id(known.identity)] = _Known(known.identity, known.whole, template, function)
-        return function, None
+        return function, None, len(template.code)
 
     def _meet(self, fn: Any) -> _Known:
         while isinstance(fn, functools.partial):

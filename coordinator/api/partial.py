@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Self
 
+from coordinator.api import checks
 from coordinator.api.session import Session
 from coordinator.core.closure import CANCELLED, FAILED, Closure, Options
 from coordinator.core.talk import Exchange
@@ -160,4 +161,5 @@ def _names(what: str, names: Iterable[str]) -> list[str]:
     names = [names] if isinstance(names, str) else list(names)
     if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise ValueError(f"`{what}` must be distinct strings, not {names}")
+    checks.texts(what, names)
     return names

@@ -18,6 +18,7 @@ from coordinator.core.settings import Settings
 from coordinator.core.shards import Loan, Shards
 from coordinator.core.statistics import Statistics, snapshot
 from coordinator.core.talk import Exchange
+from coordinator.runtime.environments import EnvFunction
 from coordinator.runtime.loop import Runtime
 from workers.cancellation import (
     CancelableFunction,
@@ -35,10 +36,15 @@ T = TypeVar("T")
 
 class Session:
     def __init__(
-        self, mode: Mode, settings: Settings, configure: Configure, cluster: Cluster
+        self,
+        mode: Mode,
+        settings: Settings,
+        configure: Configure,
+        cluster: Cluster,
+        env: EnvFunction | None,
     ) -> None:
         self.mode = mode
-        self.runtime = Runtime(settings, configure, cluster, partial(GenerationManager, self))
+        self.runtime = Runtime(settings, configure, cluster, partial(GenerationManager, self), env)
         self.machine = self.runtime.machine
         self.queue = self.machine.queue
         self.packer = Packer()
@@ -264,7 +270,7 @@ class Session:
             self.machine.dispatcher.cancel(closure, self.runtime.now)
 
     def resize(self, workers: int) -> None:
-        workers = checks.count("workers", workers)
+        workers = checks.size("workers", workers)
         self.check_open()
         self.runtime.cluster._resize(workers)
         self.runtime.tell(lambda: self.machine.resize(workers, self.runtime.now))

@@ -4,7 +4,7 @@ import itertools
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +19,7 @@ from coordinator.extras import require
 from workers.hosted import Call, Hosted, Remote, methods_of
 from workers.variable import ArrayShard, Layout, Variable, blank_shard, split_rows
 from workers.wire import failures
-from workers.wire.messages import Create, Forget, Invoke, Payload, Request
+from workers.wire.messages import Create, Invoke, Payload, Request
 from workers.wire.serialization import unpack
 from workers.worker.calls import HostedObject, HostedVariable
 
@@ -67,7 +67,7 @@ class State:
         array = numpy.asarray(array)
         if array.dtype.kind not in "biufc":
             raise TypeError(f"a variable holds numbers, not {array.dtype}; use `host` for that")
-        bounds = _bounds(len(array) if array.ndim else 0, checks.count("shards", shards, 1))
+        bounds = _bounds(len(array) if array.ndim else 0, checks.size("shards", shards, 1))
         parts = split_rows(array, bounds)
         with self._naming(name, "variable", "variable") as entry:
             entry.info = {"shape": [*array.shape], "dtype": array.dtype.name, "shards": len(parts)}
@@ -87,7 +87,7 @@ class State:
                 "`lambda shard: rows[shard.index :: shard.count]`"
             )
         checks.function("make", make)
-        count = checks.count("shards", shards, 1)
+        count = checks.size("shards", shards, 1)
         with self._naming(name, "dataset", "dataset") as entry:
             seed = zlib.crc32(f"{self._session.machine.settings.seed} {entry.name}".encode())
             handle = Dataset(self._session, make, count, seed)
@@ -97,10 +97,21 @@ class State:
 
     # As the caller behind handles in the user's process
 
-    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        return self._session.mode.run(coroutine)
+    def call(self, calls: Sequence[Call], finish: Callable[[list[Any]], Any]) -> Any:
+        async def result() -> Any:
+            return finish(await self._invoke(calls))
 
-    async def call(self, calls: Sequence[Call]) -> list[Any]:
+        result.__qualname__ = calls[0].name if calls else ""  # for the "never awaited" warning
+        try:
+            return self._session.mode.run(result())
+        except RuntimeError as error:
+            # This may be Python's wrapper for a StopIteration that left a coroutine. A server's
+            # own errors have a note that says where they were raised.
+            if isinstance(error.__cause__, StopIteration) and not hasattr(error, "__notes__"):
+                raise error.__cause__ from None
+            raise
+
+    async def _invoke(self, calls: Sequence[Call]) -> list[Any]:
         asks = []
         for remote, method, arguments in calls:
             payload = self._for_server(arguments, f"the call of {method!r}", lasting=False)
@@ -144,8 +155,12 @@ class State:
     async def _create(self, handle: object, entry: Entry, recipes: list[Payload]) -> None:
         session, remotes = self._session, [remote for remote, _ in entry.parts]
         self._tie(entry, handle)
-        broadcast = session.machine.servers.broadcast
-        on_drop(session, handle, lambda: [broadcast(Forget(each.handle)) for each in remotes])
+
+        def drop() -> None:
+            for remote in remotes:
+                session.machine.servers.drop(remote.server, remote.handle, session.runtime.now)
+
+        on_drop(session, handle, drop)
         asks = [
             (remote.server, partial(Create, handle=remote.handle, recipe=recipe))
             for remote, recipe in zip(remotes, recipes, strict=True)

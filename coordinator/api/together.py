@@ -22,7 +22,7 @@ async def start_gang(
     options: Options,
     rendezvous: bool,
 ) -> list[Closure]:
-    size, most = checks.count("n", size, 1), session.machine.fleet.target
+    size, most = checks.size("n", size, 1), session.machine.fleet.target
     if most is not None and size > most:
         raise ValueError(
             f"a gang of {size} needs {size} workers, and there are {most}; "

@@ -20,14 +20,14 @@ class InProcessCluster(Cluster):
     def _open(self, workers: int | None) -> None:
         ours, theirs = socket.socketpair()
         self._link = Link(ours)
-        supervisor = Supervisor(Link(theirs), tempfile.mkdtemp(prefix="coordinator-"), Threads)
+        supervisor = Supervisor([Link(theirs)], tempfile.mkdtemp(prefix="coordinator-"), Threads)
         self._thread = threading.Thread(
             target=supervisor.serve, name="coordinator-supervisor", daemon=True
         )
         self._thread.start()
 
     async def _serve(self, runtime: "Runtime") -> None:
-        runtime.call(lambda: runtime.peers.add_host(self._link))
+        runtime.call(lambda: runtime.peers.add_host([self._link]))
 
     async def _aclose(self) -> None:
         self._link.close()

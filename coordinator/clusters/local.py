@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from coordinator.clusters.base import Cluster
 from coordinator.core.fleet import start_error
 from workers.cores import usable_cores
+from workers.supervisor.local import CLEAN_UP
 from workers.wire.link import Link
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 RESTART_SECONDS = 0.1
 EXIT_SECONDS = 5.0  # for a supervisor to clean up before we do it
+KEEPER_SECONDS = 1.0  # for its keeper to kill what is left
 
 # The user's own modules must be importable there, so it gets this process's search path.
 _PROGRAM = """\
@@ -92,7 +94,7 @@ class LocalCluster(Cluster):
                 problem = f"the supervisor ended with code {code} before it was ready"
                 runtime.machine.fail_start(start_error(f"{problem}; see its output above"))
 
-        runtime.call(lambda: runtime.peers.add_host(self._link, on_close, on_offer))
+        runtime.call(lambda: runtime.peers.add_host([self._link], on_close, on_offer))
         await ended.wait()
 
     def _clean_up(self) -> None:
@@ -100,9 +102,13 @@ class LocalCluster(Cluster):
         if self._is_cleaned_up:
             return
         self._is_cleaned_up = True
-        if self._process.poll() != 0:
-            _kill_family(self._process.pid, is_alive=self._process.returncode is None)
-            self._process.wait()
+        keeper = self._process
+        keeper.send_signal(CLEAN_UP)
+        with suppress(subprocess.TimeoutExpired):
+            keeper.wait(KEEPER_SECONDS)
+        if keeper.returncode is None or keeper.returncode < 0:  # It is frozen, or was killed.
+            _kill_family(keeper.pid, is_alive=keeper.returncode is None)
+            keeper.wait()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 

@@ -6,20 +6,21 @@ Each caller is heard on a thread of the doorman's. Whatever touches the core is 
 import os
 import socket
 import threading
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
 from coordinator.clusters import sources, versions
 from coordinator.logs import log
+from workers import limits
 from workers.supervisor.route import FETCH_SECONDS
 from workers.wire import admission, tcp
-from workers.wire.admission import Attach, Fetch, Goodbye, Join, Note, Sources, Welcome
+from workers.wire.admission import Attach, Fetch, Goodbye, Join, Note, Resume, Sources, Welcome
 from workers.wire.credentials import Credentials
 from workers.wire.handshake import Channel, Doorman, Refused
+from workers.wire.link import Link
 from workers.wire.messages import Leaving
 
 if TYPE_CHECKING:
@@ -30,13 +31,15 @@ NOTE_SECONDS = 1.0  # never waited for in practice: an idle lifeline has room fo
 
 @dataclass(eq=False)
 class Stay:
-    """A host, from its `Join` until its lifeline is cut."""
+    """A host, from its `Join` until the core gives it up."""
 
     ticket: bytes
     label: str
-    lifeline: Channel
+    lifeline: Channel | None = None  # None after a reset, until the host resumes
     host: int | None = None  # the core's id, once the supervisor has called
     has_started: bool = False
+    # For each process that dials twice, the first connection while it waits for the second.
+    halves: dict[int | None, tuple[Attach, Link]] = field(default_factory=dict)
 
 
 class Reception:
@@ -68,8 +71,9 @@ class Reception:
     def end(self, stay: Stay, goodbye: Goodbye | None) -> None:
         """A job for the loop. Without a goodbye, the host will call again."""
         if self.stays.pop(stay.ticket, None) is not None:
-            self._runtime.board.unwatch(stay.lifeline.socket)
-            _hang_up(stay.lifeline, goodbye)
+            self._cut(stay, goodbye)
+            for _, link in stay.halves.values():
+                link.close()
 
     def dismiss(self, labels: list[str], count: int) -> dict[str, bool]:
         """A job for the loop: let up to `count` of these hosts go, if they hold no process.
@@ -94,7 +98,11 @@ class Reception:
         for channel in in_transit or ():
             _hang_up(channel, Goodbye())
         while self.stays:
-            _hang_up(self.stays.popitem()[1].lifeline, Goodbye())
+            stay = self.stays.popitem()[1]
+            if stay.lifeline is not None:
+                _hang_up(stay.lifeline, Goodbye())
+            for _, link in stay.halves.values():
+                link.close()
 
     # On the doorman's threads
 
@@ -102,7 +110,7 @@ class Reception:
         peer = sock.getpeername()[0]
         try:
             channel = tcp.hear(sock, self._credentials)
-            return channel, admission.hear(channel, Join, Attach, Fetch)
+            return channel, admission.hear(channel, Join, Resume, Attach, Fetch)
         except Refused as error:
             log.warning("connection_refused", peer=peer, cause=str(error))
             raise
@@ -116,6 +124,11 @@ class Reception:
                 with channel.socket, suppress(OSError):
                     channel.allow(FETCH_SECONDS)
                     admission.say(channel, found)
+            case Resume(ticket):
+                self._hand_over(channel, partial(self._resume, channel, ticket))
+            case Join() if limits.is_near_limit(channel.socket.fileno()):
+                self._warn("files", f"Hosts are kept waiting: {limits.out_of_files()}.")
+                _hang_up(channel, None)
             case Join():
                 self._vet(channel, note)
 
@@ -136,8 +149,7 @@ class Reception:
     def _warn(self, subject: str, text: str) -> None:
         if subject not in self._warned:
             self._warned.add(subject)
-            runtime, warn = self._runtime, partial(warnings.warn, text, RuntimeWarning)
-            runtime.post(lambda: runtime.effects.calls.append(warn))
+            self._runtime.post(partial(self._runtime.effects.warn, text))
 
     def _hand_over(self, channel: Channel, job: Callable[[], object]) -> None:
         def take() -> None:
@@ -155,29 +167,57 @@ class Reception:
     # Jobs for the loop
 
     def _welcome(self, lifeline: Channel, join: Join, own_modules: list[str]) -> None:
-        stay = Stay(os.urandom(16), join.label, lifeline)
+        if (previous := self.stays.get(join.previous)) is not None:
+            self.end(previous, None)
+            self._runtime.machine.give_up_host(previous.host or 0, self._runtime.now)
+        stay = Stay(os.urandom(16), join.label)
         self.stays[stay.ticket] = stay
         self.labels_seen.add(stay.label)
+        self._hold(stay, lifeline, own_modules)
+
+    def _resume(self, lifeline: Channel, ticket: bytes) -> None:
+        if (stay := self.stays.get(ticket)) is None:
+            _hang_up(lifeline, Goodbye())
+        else:
+            self._cut(stay, None)
+            self._hold(stay, lifeline, [])
+
+    def _hold(self, stay: Stay, lifeline: Channel, own_modules: list[str]) -> None:
+        def on_break() -> None:
+            if stay.lifeline is lifeline:
+                (self.end if stay.host is None else self._cut)(stay, None)
+
+        stay.lifeline = lifeline
         # By its number, or the switchboard would close it before we could say goodbye.
-        self._runtime.board.watch(lifeline.socket.fileno(), partial(self.end, stay, None))
+        self._runtime.board.watch(lifeline.socket.fileno(), on_break)
         timeout = self._runtime.machine.settings.heartbeat_timeout
         try:
             lifeline.allow(NOTE_SECONDS)
             welcome = Welcome(stay.ticket, timeout, self.address.is_everywhere, own_modules)
             admission.say(lifeline, welcome)
         except OSError:
-            self.end(stay, None)
+            on_break()
+
+    def _cut(self, stay: Stay, goodbye: Goodbye | None) -> None:
+        lifeline, stay.lifeline = stay.lifeline, None
+        if lifeline is not None:
+            self._runtime.board.unwatch(lifeline.socket)
+            _hang_up(lifeline, goodbye)
 
     def _attach(self, channel: Channel, attach: Attach) -> None:
         # Ids start afresh in each run, and only the ticket shows that this one is of ours.
         stay, peers = self.stays.get(attach.ticket), self._runtime.peers
-        if stay is not None and attach.id is not None:
-            peers.add_process(attach.id, channel.link())
-        elif stay is not None and stay.host is None:
-            on_join = partial(setattr, stay, "has_started", True)
-            stay.host = peers.add_host(channel.link(), partial(self._lost, stay), on_join)
-        else:
+        if stay is None:
             channel.socket.close()
+        elif not (links := _pair_up(stay, attach, channel.link())):
+            return
+        elif attach.id is not None:
+            peers.add_process(attach.id, links, limits.is_near_limit(channel.socket.fileno()))
+        elif stay.host is None:
+            on_join = partial(setattr, stay, "has_started", True)
+            stay.host = peers.add_host(links, partial(self._lost, stay), on_join)
+        else:
+            peers.reconnect_host(stay.host, links)
 
     def _lost(self, stay: Stay) -> None:
         if self._runtime.machine.queue.is_closed:
@@ -187,6 +227,19 @@ class Reception:
         else:  # calling again would only fail the run again
             problem = "this host failed before it was ready, most likely in importing `preload`"
             self.end(stay, Goodbye(f"{problem}. See the coordinator's error, or the output above."))
+
+
+def _pair_up(stay: Stay, attach: Attach, link: Link) -> list[Link]:
+    """A process's links, control first, or none while its other connection has yet to come."""
+    if not attach.pair:
+        return [link]
+    earlier, other = stay.halves.pop(attach.id, (None, None))
+    if earlier is not None and other is not None:
+        if earlier.pair == attach.pair:
+            return [other, link] if attach.is_bulk else [link, other]
+        other.close()
+    stay.halves[attach.id] = attach, link
+    return []
 
 
 def _hang_up(channel: Channel, goodbye: Goodbye | None) -> None:

@@ -37,6 +37,7 @@ from workers.wire.messages import (
     Run,
     Seat,
     Terms,
+    Timing,
 )
 
 BATCH_SECONDS = 0.04  # long enough to hide a round trip, short enough not to be sealed
@@ -170,6 +171,12 @@ class Dispatcher:
         timeout = worker.closures[0].options.timeout if worker.closures else None
         if timeout is not None and not claim.loading:
             worker.timeout_at = self._effects.tick_by(min(worker.timeout_at, now + timeout))
+
+    def retime(self, worker: Worker, timing: Timing, now: float) -> None:
+        if timing.batch != worker.batch or worker.timeout_at == math.inf or not worker.closures:
+            return
+        timeout = worker.closures[0].options.timeout if timing.is_running else None
+        worker.timeout_at = math.inf if timeout is None else now + timeout
 
     def take_values(self, worker: Worker, values: Sequence[Payload], now: float) -> None:
         """`values` run from the start of the batch, so some may have been taken already."""

@@ -18,6 +18,7 @@ class Effects:
     def __init__(self, wants_detail: Callable[[], bool] = lambda: False) -> None:
         self.sends: list[tuple[int, Message | None]] = []  # None: hang up
         self.calls: list[Callable[[], object]] = []  # to make outside the lock
+        self.env_requests: list[tuple[int, int]] = []  # a worker's index and restarts
         self.events: list[Event] = []
         self.deadline = -math.inf  # when the core next needs a `tick`
         # Whether anyone listens for single closures. Their events would double a step's cost.

@@ -29,9 +29,11 @@ class Host:
     offer: Offer
     last_heard: float
     is_leaving: bool = False
+    is_set_aside: bool = False  # as workers fail to start there
     seats: set[int] = field(default_factory=set)  # of its workers, for sharing out GPUs
     processes: set[int] = field(default_factory=set)  # until each is known to be gone
     stored: dict[int, int] = field(default_factory=dict)  # the version of each shared value
+    lacks: set[int] = field(default_factory=set)  # shared values from before it joined
 
     @property
     def workers(self) -> int:
@@ -40,7 +42,11 @@ class Host:
     @property
     def room(self) -> float:
         capacity = math.inf if self.offer.workers is None else self.offer.workers
-        return 0 if self.is_leaving else capacity - self.workers
+        return capacity - self.workers if self.takes_workers and not self.lacks else 0
+
+    @property
+    def takes_workers(self) -> bool:
+        return self.offer.workers != 0 and not (self.is_leaving or self.is_set_aside)
 
 
 @dataclass(eq=False, slots=True)
@@ -51,6 +57,8 @@ class Slot:
     failed_starts: int = 0
     not_before: float = -math.inf
     has_given_up: bool = False
+    env: dict[str, str] | None = None  # from the user's function, for its next worker
+    awaits_env: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -67,6 +75,7 @@ class Worker:
     is_doomed: bool = False  # has been told to stop, or is being killed
     was_killed: bool = False  # by us
     start_failure: Failure | None = None
+    refusal: str | None = None  # why we would not take its connection
     kill_at: float = math.inf
 
     # The batch in hand. `closures` is what is unsettled of it, and starts at `position`.
@@ -98,6 +107,7 @@ class Fleet:
         on_start_error: Callable[[Failure], None],
     ) -> None:
         self.hosts: dict[int, Host] = {}
+        self.absent: dict[int, Host] = {}  # hosts of servers, while they dial again
         self.workers: dict[int, Worker] = {}
         self.idle: dict[int, Worker] = {}
         self.target = settings.workers
@@ -114,7 +124,8 @@ class Fleet:
         """How many workers there should be."""
         if self.target is not None:
             return self.target
-        return sum(host.offer.workers or 0 for host in self.hosts.values())
+        hosts = self.hosts.values()
+        return sum(host.workers if host.is_set_aside else host.offer.workers or 0 for host in hosts)
 
     @property
     def is_launched(self) -> bool:
@@ -130,6 +141,8 @@ class Fleet:
 
     def try_again(self) -> None:
         self.needs_placing = True
+        for host in self.hosts.values():
+            host.is_set_aside = False
         for slot in self._slots:
             if slot.has_given_up:
                 slot.has_given_up, slot.failed_starts = False, 0
@@ -144,7 +157,30 @@ class Fleet:
                 continue
             if not (hosts := [host for host in self.hosts.values() if host.room > 0]):
                 return
-            self._spawn(slot, min(hosts, key=lambda host: host.workers), size)
+            if slot.env is not None or not self._settings.has_env_function:
+                self._spawn(slot, min(hosts, key=lambda host: host.workers), size)
+            elif not slot.awaits_env:
+                slot.awaits_env = True
+                self._effects.env_requests.append((slot.index, slot.restarts + 1))
+
+    def got_env(self, index: int, env: dict[str, str] | Failure) -> None:
+        slot = self._slots[index]
+        slot.awaits_env, self.needs_placing = False, True
+        if not isinstance(env, Failure):
+            slot.env = env
+        elif not slot.has_given_up:
+            self._give_up(f"`env` failed with {failures.summary(env)}", env)
+
+    def cannot_use(self, host: Host, problem: str, cause: Failure | None) -> None:
+        """Workers do not start on this host. That is an error only if there is no other."""
+        if not any(other.takes_workers for other in self.hosts.values() if other is not host):
+            self._give_up(problem, cause)
+            return
+        host.is_set_aside = True
+        self._effects.warn(f"host {host.offer.host} is set aside, and the others go on: {problem}")
+        for slot in self._slots:
+            if slot.worker is None or slot.worker.host is host:
+                slot.failed_starts, slot.not_before = 0, -math.inf
 
     def connected(self, worker: Worker) -> None:
         settings, slot = self._settings, worker.slot
@@ -241,31 +277,30 @@ class Fleet:
         if worker.is_retiring and not worker.closures:
             self._effects.note("worker_stopped", **worker.describe())
             return
+        cause = worker.refusal or cause
         if worker.start_failure is not None:
             cause = f"failed in `setup` with {failures.summary(worker.start_failure)}"
         self.losses += 1
         self._effects.note("worker_lost", WARNING, **worker.describe(), cause=cause)
-        if worker.preparing and not (worker.is_busy or evicted or slot.has_given_up):
+        is_excused = evicted or slot.has_given_up or worker.host.is_set_aside
+        if worker.preparing and not (worker.is_busy or is_excused):
             slot.not_before = now + FIRST_BACKOFF * 2**slot.failed_starts
             slot.failed_starts += 1
             if slot.failed_starts >= START_TRIES:
                 problem = f"{worker} failed to start {START_TRIES} times in a row. It last {cause}"
-                self._give_up(problem, worker.start_failure)
+                self.cannot_use(worker.host, problem, worker.start_failure)
 
     def _spawn(self, slot: Slot, host: Host, size: int) -> None:
-        try:
-            env = self._settings.env(slot.index, slot.restarts + 1)
-        except Exception as error:
-            failure = failures.capture(error)
-            self._give_up(f"`env` failed with {failures.summary(failure)}", failure)
-            return
+        env, slot.env = slot.env or {}, None
         slot.restarts += 1
         seat = next(seat for seat in itertools.count() if seat not in host.seats)
         slot.worker = worker = Worker(next(self._ids), slot, host, seat)
         self.workers[worker.id] = worker
         host.seats.add(seat)
         host.processes.add(worker.id)
-        self._effects.send(host.id, Spawn(worker.id, False, env, size, seat))
+        self._effects.send(
+            host.id, Spawn(worker.id, False, env, size, seat, f"worker {slot.index}")
+        )
 
     def _give_up(self, problem: str, cause: Failure | None) -> None:
         # The others that are still starting most likely share the cause: one error will do.

@@ -73,8 +73,10 @@ class Losses:
 
     def _lose(self, loss: _Loss, evicted: bool, now: float) -> None:
         self._fleet.remove(loss.worker, loss.cause, evicted, now)
-        loss.fence = self._servers.fence(now, ban=loss.worker.id)
-        self.unconfirmed.append(loss)
+        is_awaited = bool(loss.worker.closures)
+        loss.fence = self._servers.fence(now, ban=loss.worker.id, is_awaited=is_awaited)
+        if is_awaited:
+            self.unconfirmed.append(loss)
 
     def _judge(self, closure: Closure, loss: _Loss, now: float) -> None:
         outcomes = self._dispatcher.outcomes

@@ -8,7 +8,7 @@ from logging import WARNING
 from coordinator.core.closure import FAILED, Closure
 from coordinator.core.dispatch import Dispatcher
 from coordinator.core.effects import Effects
-from coordinator.core.fleet import Fleet, Host, Worker, start_error
+from coordinator.core.fleet import Fleet, Host, Worker
 from coordinator.core.losses import Losses
 from coordinator.core.queue import ClosureQueue
 from coordinator.core.residents import Residents
@@ -21,6 +21,8 @@ from workers.wire.messages import (
     Exited,
     Failure,
     Fenced,
+    Flushed,
+    Kill,
     Leaving,
     Listening,
     Message,
@@ -31,6 +33,7 @@ from workers.wire.messages import (
     Sealed,
     Spawned,
     Stored,
+    Timing,
     Warn,
 )
 
@@ -71,13 +74,19 @@ class Machine:
             self._from_host(host, message, now)
         elif (server := self.servers.by_id.get(peer)) is not None:
             self._from_server(server, message, now)
+        elif isinstance(message, Offer) and peer in self.fleet.absent:
+            self._returned(self.fleet.absent.pop(peer), message, now)
         elif isinstance(message, Offer):
             self._offered(Host(peer, message, now))
 
     def expects(self, peer: int) -> bool:
-        """Whether a worker or server of this id has yet to connect."""
-        process = self.fleet.workers.get(peer) or self.servers.by_id.get(peer)
-        return process is not None and process.state == "starting" and not process.is_connected
+        """Whether a worker or server of this id may connect."""
+        if (worker := self.fleet.workers.get(peer)) is not None:
+            return worker.state == "starting" and not worker.is_connected
+        return peer in self.servers.by_id and not self.servers.by_id[peer].is_connected
+
+    def awaits_host(self, peer: int) -> bool:
+        return peer in self.fleet.absent
 
     def connected(self, peer: int) -> None:
         if (worker := self.fleet.workers.get(peer)) is not None:
@@ -86,13 +95,26 @@ class Machine:
         else:
             self.servers.connected(self.servers.by_id[peer])
 
+    def refuse(self, peer: int, cause: str) -> None:
+        """The runtime cannot take the connection of a new worker or server."""
+        if (worker := self.fleet.workers.get(peer)) is not None:
+            worker.refusal = cause
+            self.fleet.kill(worker, cause)
+        elif (server := self.servers.by_id.get(peer)) is not None:
+            self.servers.lose(server, cause)
+
     def disconnected(self, peer: int, now: float) -> None:
         if (worker := self.fleet.workers.get(peer)) is not None:
             self.fleet.disconnected(worker, now)
         elif (host := self.fleet.hosts.get(peer)) is not None:
-            self._lose_host(host, "lost its supervisor", now)
+            self._lose_host(host, "lost its supervisor", now, may_return=host.offer.is_remote)
         elif (server := self.servers.by_id.get(peer)) is not None:
-            self.servers.lose(server, "died, or its connection broke")
+            self.servers.disconnected(server, now)
+
+    def give_up_host(self, peer: int, now: float) -> None:
+        """It is known that nothing is left of this host's processes."""
+        if (host := self.fleet.hosts.get(peer) or self.fleet.absent.get(peer)) is not None:
+            self._lose_host(host, "lost its supervisor", now)
 
     def fail_start(self, failure: Failure) -> None:
         if not self.queue.is_closed:
@@ -119,6 +141,7 @@ class Machine:
         self._close_servers()
         for worker in self.fleet.workers.values():
             worker.closures = []
+        self.fleet.absent.clear()
         for held in (self.fleet.workers, self.fleet.idle, self.fleet.hosts, self.residents):
             held.clear()
         self.losses.unconfirmed.clear()
@@ -139,6 +162,7 @@ class Machine:
     def advance(self, now: float, has_listened: bool = True) -> None:
         """Draw every conclusion that the events so far allow.
 
+        `now` leaves out the time for which this process was paused, as it heard nobody then.
         A deadline passes only if the caller `has_listened`: the answer may be waiting unread.
         """
         if self.is_finished:
@@ -180,16 +204,13 @@ class Machine:
             self.abandon()
 
     def _tick(self, now: float) -> None:
-        # Time by which we are late does not count against anyone: we may have been paused.
-        lateness = now - self.effects.deadline if self.effects.deadline > -math.inf else 0
         self.effects.deadline = now + TICK_SECONDS
         self.effects.is_due(self._abandon_at, now)
         limit = self.settings.heartbeat_timeout
-        for host in list(self.fleet.hosts.values()):
-            host.last_heard = min(host.last_heard + lateness, now)
+        for host in [*self.fleet.hosts.values(), *self.fleet.absent.values()]:
             if self.effects.is_due(host.last_heard + limit, now):
                 self._lose_host(host, f"was on a host that was silent for {limit:g} s", now)
-        self.servers.tick(now, lateness)
+        self.servers.tick(now)
         self.dispatcher.tick(now)
         self.fleet.tick(now)
         self._stalls.tick(now)
@@ -214,8 +235,11 @@ class Machine:
                 self.dispatcher.sealed(workers[id], claim, now)
             case Spawned(id, pid) if (process := workers.get(id) or servers.get(id)) is not None:
                 process.pid = pid
-            case Exited(id):
+            case Timing(id) if id in workers:
+                self.dispatcher.retime(workers[id], message, now)
+            case Flushed(id):
                 host.processes.discard(id)
+            case Exited(id):
                 if id in workers:
                     self.losses.exited(workers[id], message, now)
                 elif id in servers:
@@ -242,23 +266,42 @@ class Machine:
         if (failure := host.offer.failure) is not None:
             self.effects.hang_up(host.id)
             problem = f"host {host.offer.host} could not start: {failures.summary(failure)}"
-            self.fail_start(start_error(problem, failure))
+            self.fleet.cannot_use(host, problem, failure)
             return
         self.fleet.hosts[host.id], self.fleet.needs_placing = host, True
         self.effects.note("host_joined", host=host.offer.host, workers=host.offer.workers)
         self.residents.welcome_host(host)
         self.servers.place()
 
-    def _lose_host(self, host: Host, cause: str, now: float) -> None:
-        del self.fleet.hosts[host.id]
-        self.effects.hang_up(host.id)
-        if host.processes or not host.is_leaving:
-            self.effects.note("host_lost", WARNING, host=host.offer.host)
-        for id in sorted(host.processes):
+    def _returned(self, host: Host, offer: Offer, now: float) -> None:
+        for id in sorted(host.processes.difference(offer.servers)):
             if id in self.servers.by_id:
-                self.servers.lose(self.servers.by_id[id], cause)
-            elif id in self.fleet.workers:
-                self.losses.out_of_reach(self.fleet.workers[id], cause, now)
+                self.servers.lose(self.servers.by_id[id], "died while its host was out of reach")
+        for id in offer.servers:
+            if id not in self.servers.by_id:
+                self.effects.send(host.id, Kill(id, "was given up"))
+        host.processes, host.last_heard = set(offer.servers), now
+        self._offered(host)
+
+    def _lose_host(self, host: Host, cause: str, now: float, *, may_return: bool = False) -> None:
+        """Its workers are lost at once. If it `may_return`, its servers are kept for it."""
+        fleet, servers = self.fleet, self.servers
+        if fleet.hosts.pop(host.id, None) and (host.processes or not host.is_leaving):
+            self.effects.note("host_lost", WARNING, host=host.offer.host)
+        fleet.absent.pop(host.id, None)
+        its_servers = [each for each in servers.by_id.values() if each.host is host]
+        if may_return and any(server.has_connected for server in its_servers):
+            fleet.absent[host.id], host.last_heard = host, now
+            self.effects.tick_by(now + self.settings.heartbeat_timeout)
+        else:
+            self.effects.hang_up(host.id)
+        for server in its_servers:
+            if not server.has_connected:
+                servers.place_again(server)
+            elif host.id not in fleet.absent:
+                servers.lose(server, cause)
+        for id in sorted(host.processes & fleet.workers.keys()):
+            self.losses.out_of_reach(fleet.workers[id], cause, now)
 
     def _close_servers(self) -> None:
         for server in list(self.servers.by_id.values()):

@@ -29,6 +29,7 @@ class Residents:
     def stored(self, host: Host, handle: int, version: int) -> None:
         if handle in self._stores:
             host.stored[handle] = version
+            self._supplied(host, handle)
 
     def is_everywhere(self, handle: int, version: int) -> bool:
         return all(host.stored.get(handle, -1) >= version for host in self._fleet.hosts.values())
@@ -39,9 +40,12 @@ class Residents:
         if self._stores.pop(handle, None) is not None:
             for host in self._fleet.hosts.values():
                 host.stored.pop(handle, None)
+                self._supplied(host, handle)
                 self._effects.send(host.id, Forget(handle))
 
     def welcome_host(self, host: Host) -> None:
+        """It gets no worker until it has these, as they may travel slower than a `Spawn`."""
+        host.stored, host.lacks = {}, set(self._stores)
         for store in self._stores.values():
             self._effects.send(host.id, store)
 
@@ -53,3 +57,8 @@ class Residents:
     def clear(self) -> None:
         self._installs.clear()
         self._stores.clear()
+
+    def _supplied(self, host: Host, handle: int) -> None:
+        if handle in host.lacks:
+            host.lacks.remove(handle)
+            self._fleet.needs_placing = True

@@ -1,6 +1,5 @@
 """The limits and worker set-up that the core goes by. Time is in seconds."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from workers.wire.messages import Payload
@@ -17,7 +16,7 @@ class Settings:
     start_timeout: float = 600.0
     server_timeout: float = 60.0
     setup: Payload | None = None
-    env: Callable[[int, int], dict[str, str]] = lambda index, restarts: {}
+    has_env_function: bool = False
     run: int = 0
     seed: int = 0
     async_backend: str = "asyncio"

@@ -18,11 +18,13 @@ from coordinator.core.effects import Effects, Event
 from coordinator.core.machine import Machine
 from coordinator.core.settings import Settings
 from coordinator.logs import log, logger
+from coordinator.runtime.environments import EnvFunction, Environments
 from coordinator.runtime.output import warn_if_stuck
 from coordinator.runtime.peers import Peers
 from workers.cancellation import CancellationManager
+from workers.clock import AwakeClock
 from workers.wire import segments
-from workers.wire.messages import Configure
+from workers.wire.messages import Configure, Failure
 
 if TYPE_CHECKING:
     from coordinator.clusters.base import Cluster
@@ -41,6 +43,7 @@ class Runtime:
         configure: Configure,
         cluster: "Cluster",
         new_manager: Callable[[], CancellationManager],
+        env: EnvFunction | None,
     ) -> None:
         self.lock = threading.RLock()
         self.cluster = cluster
@@ -54,6 +57,8 @@ class Runtime:
         self.has_own_thread = False
         self.crash: BaseException | None = None
         self._clock: Callable[[], float] = lambda: self.peers.now
+        self._awake = AwakeClock()
+        self._environments = Environments(env, self._got_env, cluster._has_virtual_time)
         self._has_ended = False
 
     @property
@@ -65,7 +70,8 @@ class Runtime:
         """Serve until the core has finished. Cancelling this does not end it; closing does."""
         import anyio
 
-        self.thread, self._clock = threading.get_ident(), anyio.current_time
+        self.thread = threading.get_ident()
+        self._clock = lambda: self._awake.read(anyio.current_time())
         started()
         with anyio.CancelScope(shield=True):
             try:
@@ -153,7 +159,7 @@ class Runtime:
     async def _serve(self) -> None:
         board, machine = self.board, self.machine
         while not machine.is_finished:
-            await self.cluster._wait_for(board, self.effects.deadline)
+            await self.cluster._wait_for(board, self.effects.deadline + self._awake.paused)
             self._turn(board.wait(0))
             until = self.now + MAX_LINGER_SECONDS
             while self.has_own_thread and self.now < until and not machine.is_finished:
@@ -172,6 +178,10 @@ class Runtime:
             self.peers.send_all()
             events, effects.events = effects.events, []
             calls, effects.calls = effects.calls, []
+            wanted, effects.env_requests = effects.env_requests, []
+            self._awake.expect(effects.deadline)
+        for index, restarts in wanted:
+            self._environments.ask(index, restarts)
         for event in events:
             for observe in self.observers:
                 _guarded(observe, event)
@@ -184,7 +194,11 @@ class Runtime:
             for wake in ready:
                 wake()
 
+    def _got_env(self, index: int, env: dict[str, str] | Failure) -> None:
+        self.post(partial(self.machine.fleet.got_env, index, env))
+
     def _end(self) -> None:
+        self._environments.close()
         with self.lock:
             self._has_ended = True
             self.board.run_posted()  # whatever was accepted is carried out

@@ -16,11 +16,11 @@ _STALLS = {
 }
 
 
-def show(label: str, output: Output) -> None:
+def show(output: Output) -> None:
     stream = sys.stderr if output.is_error else sys.stdout
     lines = output.lines.decode(errors="replace").split("\n")[:-1]
     with suppress(OSError, ValueError, AttributeError):  # closed or missing: nobody is reading
-        stream.write("".join(f"[{label}] {line}\n" for line in lines))
+        stream.write("".join(f"[{output.label}] {line}\n" for line in lines))
         stream.flush()
 
 

@@ -127,6 +127,18 @@ class SimulatedCluster(Cluster):
         """Stop the coordinator's own process for `seconds`, while the hosts carry on."""
         self._world.run_for(checks.seconds("seconds", seconds))
 
+    def pause(self, seconds: float) -> None:
+        """Stop every process for `seconds`, children first, as a scheduler suspends a job."""
+        world, seconds = self._world, checks.seconds("seconds", seconds)
+        world.record(f"every process is paused for {seconds:g} s")
+        children = self._network.children.values()
+        for processes in (children, world.processes):
+            for process in processes:
+                process._frozen_until = max(process._frozen_until, world.now() + seconds)
+            world.after(seconds, world.resume)
+            world.run_for(world.latency())
+        world.run_for(seconds)
+
     # As a cluster
 
     def _default_workers(self) -> int:

@@ -6,7 +6,8 @@ from coordinator.api import checks
 from coordinator.testing.processes import Process, Target
 from coordinator.testing.world import World
 
-FAULTS = ("kill", "freeze", "cut_off", "delay", "evict")
+FAULTS = ("kill", "freeze", "cut_off", "delay", "evict")  # by default
+ALL_FAULTS = (*FAULTS, "reset", "fail_starts")
 HOST_SHARE = 0.3  # of the faults, which take the victim's whole host
 
 
@@ -20,9 +21,9 @@ class Chaos:
         longest: float,
     ) -> None:
         wanted = {faults} if isinstance(faults, str) else set(faults)
-        if not wanted or not wanted <= set(FAULTS):
-            raise ValueError(f"`faults` takes one or more of {FAULTS}, not {faults!r}")
-        self._faults = [fault for fault in FAULTS if fault in wanted]  # a set has no fixed order
+        if not wanted or not wanted <= set(ALL_FAULTS):
+            raise ValueError(f"`faults` takes one or more of {ALL_FAULTS}, not {faults!r}")
+        self._faults = [fault for fault in ALL_FAULTS if fault in wanted]  # in a fixed order
         self._every = checks.seconds("every", every, may_be_zero=False)
         self._longest = checks.seconds("longest", longest)
         self._world = world
@@ -61,3 +62,8 @@ class Chaos:
                 target.delay(self._longest * random.random() ** 4, seconds)
             case "evict":
                 victim.host.evict()
+            case "reset":
+                target.reset(seconds)
+            case "fail_starts":
+                self._hurt[victim.host] = None
+                victim.host.fail_starts(seconds)

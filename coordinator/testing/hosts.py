@@ -1,5 +1,8 @@
 """The real supervisor on a simulated host, and the launcher and network that it is given."""
 
+import errno
+import os
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,8 +17,9 @@ from workers.birth import Birth
 from workers.server.loop import Server
 from workers.supervisor.examiners import Examiners
 from workers.supervisor.loop import Supervisor
+from workers.uplink import REDIAL_SECONDS
 from workers.wire.link import Link
-from workers.wire.messages import Spawn
+from workers.wire.messages import Configure, Spawn
 from workers.wire.switchboard import Switchboard
 from workers.worker.loop import Worker
 
@@ -26,19 +30,21 @@ RESTART_SECONDS = 0.1
 class Network:
     """Everyone dials, as on a real cluster. There is no handshake."""
 
+    is_remote = True
+
     def __init__(self, runtime: Runtime, coordinator: Process) -> None:
         self.children: dict[int, Process] = {}  # the living, by the core's ids
         self._runtime = runtime
         self._coordinator = coordinator
         self._listeners: dict[str, tuple[Process, Switchboard, Callable[[Link], object]]] = {}
-
-    def join(self, supervisor: Process) -> Link:
-        runtime = self._runtime
-        return _dial(supervisor, self._coordinator, runtime.post, runtime.peers.add_host)
+        self._hosts: dict[Process, int] = {}  # the core's id for each supervisor
 
     def dial_coordinator(self, id: int) -> Link:
-        admit = partial(self._runtime.peers.add_process, id)
-        return _dial(_caller(), self._coordinator, self._runtime.post, admit)
+        return self._call(id, 1)[0]
+
+    def dial_twice(self, id: int | None) -> tuple[Link, Link]:
+        control, bulk = self._call(id, 2)
+        return control, bulk
 
     def listen(self, board: Switchboard, admit: Callable[[Link], object]) -> str:
         address = f"server-{len(self._listeners)}"
@@ -47,9 +53,24 @@ class Network:
 
     def dial(self, address: str) -> Link:
         server, board, admit = self._listeners[address]
-        if not server.is_alive:
+        if not server.is_alive or _caller()._world.is_resetting(_caller(), server):
             raise ConnectionRefusedError(address)
-        return _dial(_caller(), server, board.post, admit)
+        return _dial(_caller(), server, 1, board.post, lambda links: admit(links[0]))[0]
+
+    def _call(self, id: int | None, count: int) -> list[Link]:
+        caller, peers = _caller(), self._runtime.peers
+        while caller._world.is_resetting(caller, self._coordinator):
+            time.sleep(REDIAL_SECONDS)
+
+        def admit(links: list[Link]) -> None:
+            if id is not None:
+                peers.add_process(id, links)
+            elif caller in self._hosts:
+                peers.reconnect_host(self._hosts[caller], links)
+            else:
+                self._hosts[caller] = peers.add_host(links)
+
+        return _dial(caller, self._coordinator, count, self._runtime.post, admit)
 
 
 def supervise(host: Host, network: Network, scratch: str, *, for_servers: bool) -> None:
@@ -59,7 +80,7 @@ def supervise(host: Host, network: Network, scratch: str, *, for_servers: bool) 
 
     def live() -> None:
         supervisor = Supervisor(
-            network.join(process),
+            network.dial_twice(None),
             scratch,
             partial(_Launcher, process, network),
             network=network,
@@ -67,7 +88,7 @@ def supervise(host: Host, network: Network, scratch: str, *, for_servers: bool) 
             takes_servers=for_servers,
             system=VirtualSystem(process),
         )
-        supervisor.examiners = _NoExaminers(supervisor.board, supervisor.line)
+        supervisor.examiners = _NoExaminers(supervisor.board, supervisor.uplink.send)
         host._on_evict = partial(supervisor.board.post, supervisor.leave)
         supervisor.serve()
         process._end("exited with code 0")
@@ -89,10 +110,12 @@ class _Launcher:
         self._supervisor = supervisor
         self._children: dict[int, Process] = {}
 
-    def configure(self, env: dict[str, str], workers: int) -> None:
+    def configure(self, config: Configure, workers: int) -> None:
         pass  # the environment is the test's own
 
     def launch(self, birth: Birth, spawn: Spawn) -> int:
+        if not birth.is_server and self._world.now() < self._host._failing_starts_until:
+            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
         pid = FIRST_PID + birth.id
         kind = "server" if birth.is_server else "worker"
         child = Process(self._world, self._host, f"{kind} with pid {pid}")
@@ -115,11 +138,11 @@ class _Launcher:
     def peek(self, id: int, answer: Callable[[str], object]) -> None:
         answer("A simulated process has no stack to show.")
 
-    def look(self, now: float) -> None:
-        for child in tuple(self._children.values()):
-            limit = self._supervisor.config.heartbeat_timeout
-            if child._frozen_since + limit < now < child._frozen_until:
-                child._end(f"was frozen for more than {limit:g} s")
+    def is_stopped(self, id: int) -> bool:
+        return id in self._children and self._world.now() < self._children[id]._frozen_until
+
+    def look(self) -> None:
+        pass
 
     def close(self) -> None:
         for id in tuple(self._children):
@@ -143,12 +166,14 @@ def _live(process: Process, birth: Birth) -> None:
 def _dial(
     caller: Process,
     callee: Process,
+    count: int,
     post: Callable[[Callable[[], object]], object],
-    admit: Callable[[Link], object],
-) -> Link:
-    near, far = connect(caller, callee)
-    near.carry(partial(post, lambda: admit(Link(far))))
-    return MarkedLink(near)
+    admit: Callable[[list[Link]], object],
+) -> list[Link]:
+    """Open `count` connections, which the callee gets together."""
+    pairs = [connect(caller, callee) for _ in range(count)]
+    pairs[0][0].carry(partial(post, lambda: admit([Link(far) for _, far in pairs])))
+    return [MarkedLink(near) for near, _ in pairs]
 
 
 def _caller() -> Process:

@@ -29,6 +29,7 @@ class Target:
         self.name = name
         self._world = world
         self._frozen_until = self._cut_off_until = self._delayed_until = -math.inf
+        self._resetting_until = self._failing_starts_until = -math.inf
         self._delay = 0.0
 
     def kill(self) -> None:
@@ -48,9 +49,16 @@ class Target:
         self._delay = checks.seconds("by", by)
         self._delayed_until = self._begin(f"delayed by {by:g} s", seconds)
 
+    def reset(self, seconds: float = 0.0) -> None:
+        """Break its connections, and refuse new ones for `seconds`. What is on its way is lost."""
+        self._resetting_until = self._begin("reset", seconds)
+        self._world.reset(self)
+
     def heal(self) -> None:
         """End every fault but a kill."""
-        if max(self._frozen_until, self._cut_off_until, self._delayed_until) > self._world.now():
+        ends = self._frozen_until, self._cut_off_until, self._delayed_until
+        if max(*ends, self._resetting_until, self._failing_starts_until) > self._world.now():
+            self._resetting_until = self._failing_starts_until = -math.inf
             self._frozen_until = self._cut_off_until = self._delayed_until = -math.inf
             self._world.record(f"{self.name} is healed")
             self._world.after(0, self._world.resume)
@@ -79,8 +87,12 @@ class Host(Target):
         for process in [each for each in self._world.processes if each.host is self]:
             process._end("was killed with its host")
 
+    def fail_starts(self, seconds: float = math.inf) -> None:
+        """Let no worker start there, as on a machine that has run out of processes."""
+        self._failing_starts_until = self._begin("unable to start workers", seconds)
+
     def evict(self) -> None:
-        """As SIGTERM to its supervisor does: what is running there has `grace` to finish."""
+        """As SIGTERM to its supervisor does: closures have `grace`, and servers `server_grace`."""
         self._world.record(f"{self.name} is evicted")
         self._on_evict()
 
@@ -96,7 +108,6 @@ class Process(Target):
         self._sockets: dict[Socket, None] = {}
         self._threads: list[Thread] = []
         self._on_end: list[Callable[[str, bool], object]] = []  # given the cause, and if evicted
-        self._frozen_since = 0.0
         self._is_signalled = self._is_stirred = False
         world.processes[self] = None
 
@@ -104,11 +115,6 @@ class Process(Target):
         if self.is_alive:
             self._world.record(f"{self.name} is killed")
             self._end("was killed by SIGKILL")
-
-    def freeze(self, seconds: float = math.inf) -> None:
-        if self._world.now() >= self._frozen_until:
-            self._frozen_since = self._world.now()
-        super().freeze(seconds)
 
     def _start(self, work: Callable[[], object]) -> None:
         self._threads.append(Thread(self, work))

@@ -22,7 +22,7 @@ class Socket:
         self.owner = owner
         self.selector: Selector | None = None
         self._world = owner._world
-        self._is_local = is_local
+        self.is_local = is_local
         self._arrived = bytearray()
         self._on_the_way: deque[Callable[[], object]] = deque()
         self._last_arrival = 0.0
@@ -39,7 +39,7 @@ class Socket:
 
     def carry(self, arrival: Callable[[], object]) -> None:
         """Run `arrival` when a message that is sent now would reach the peer."""
-        if self._is_local:
+        if self.is_local:
             arrival()
             return
         world = self._world
@@ -82,6 +82,10 @@ class Socket:
             self._is_closed = True
             del self.owner._sockets[self]
 
+    def reset(self) -> None:
+        """Each end finds out in its own time, and loses whatever has not arrived by then."""
+        self._world.after(self._world.latency(), partial(self._arrive, b""))
+
     def _check_open(self) -> None:
         if self._is_closed:
             raise OSError(errno.EBADF, "the socket is closed")
@@ -93,13 +97,13 @@ class Socket:
             self._on_the_way.popleft()()
 
     def _arrive(self, data: bytes) -> None:
-        if self._is_closed:
+        if self._is_closed or self._is_at_end:
             return
         self._arrived += data
         self._is_at_end |= not data
         if self.selector is not None:
             self.selector.readable[self] = None
-        if self._is_local:  # the sender is running, and one thread cannot resume another
+        if self.is_local:  # the sender is running, and one thread cannot resume another
             self.owner._stir()
         else:
             self.owner._run()

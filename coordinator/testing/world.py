@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from coordinator.testing.processes import Process
+from coordinator.testing.processes import Process, Target
 from coordinator.testing.timeline import Timeline
 
 LATENCY = 0.0002  # seconds, on average
@@ -33,7 +33,7 @@ class World(Timeline):
 
     def delay(self, one: Process, other: Process) -> float:
         now = self.now()
-        ends = (one, other) if one.host is other.host else (one, other, one.host, other.host)
+        ends = _ends(one, other)
         return self.latency() + sum([end._delay for end in ends if now < end._delayed_until])
 
     def is_cut(self, one: Process, other: Process) -> bool:
@@ -42,6 +42,15 @@ class World(Timeline):
             return True
         hosts_until = max(one.host._cut_off_until, other.host._cut_off_until)
         return now < hosts_until and one.host is not other.host
+
+    def is_resetting(self, one: Process, other: Process) -> bool:
+        return any(self.now() < end._resetting_until for end in _ends(one, other))
+
+    def reset(self, target: Target) -> None:
+        for process in self.processes:
+            for socket in process._sockets:
+                if not socket.is_local and target in _ends(process, socket.peer.owner):
+                    socket.reset()
 
     def resume(self) -> None:
         """A fault has ended."""
@@ -62,3 +71,8 @@ class World(Timeline):
             self.is_unwinding = False
             self.held.clear()
             self.clear()
+
+
+def _ends(one: Process, other: Process) -> tuple[Target, ...]:
+    """Those whose faults affect a connection between the two."""
+    return (one, other) if one.host is other.host else (one, other, one.host, other.host)

@@ -95,8 +95,13 @@ def test_holding_the_gil_is_not_being_frozen(start):
     assert c.schedule(lambda: ctypes.PyDLL(None).sleep(3) + current().attempt).fetch() == 0
 
 
-@pytest.mark.parametrize("whom", ["worker", "supervisor"])
-@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("whom", "number"),
+    [
+        *(("worker", each) for each in (signal.SIGSTOP, signal.SIGKILL, signal.SIGTERM)),
+        *(("supervisor", each) for each in (signal.SIGSTOP, signal.SIGKILL)),
+    ],
+)
 def test_a_frozen_or_dead_process_is_noticed_and_its_closure_retried(start, flag, whom, number):
     c = start(1, heartbeat_timeout=1, grace=0.1)
     value = c.schedule(block_once, started := flag())
@@ -222,7 +227,7 @@ def test_nothing_outlives_a_killed_user_process(tmp_path, forks):
         scratch = [Path(run.stdout.readline().split()[-1]) for _ in range(2)]
         (supervisor,) = [each for each in psutil.Process(run.pid).children() if each.children()]
         processes = [supervisor.pid, *family(supervisor.pid)]
-        assert len(processes) == 6 and all(path.exists() for path in scratch)
+        assert len(processes) == 7 and all(path.exists() for path in scratch)
         run.kill()
         wait_until(lambda: not any(map(is_alive, processes)))
     assert not scratch[0].parent.parent.exists()

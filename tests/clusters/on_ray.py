@@ -15,8 +15,8 @@ from ray.cluster_utils import Cluster
 
 import coordinator
 from tests.clusters.certificates import tls_folder
-from tests.clusters.hosts import Journal
 from tests.clusters.recipes import PATH, TRAINING_PATIENCE, app_folder, assert_trained, manifests
+from tests.hosts import Journal
 from tests.support import block, is_alive, ready_workers, wait_until
 
 NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20}

@@ -3,7 +3,7 @@
 import pytest
 
 import coordinator
-from tests.clusters.hosts import TOKEN
+from tests.hosts import TOKEN
 from workers.wire.credentials import Credentials
 from workers.wire.tcp import Address
 

@@ -8,7 +8,6 @@ import subprocess
 import pytest
 
 import coordinator
-from tests.clusters.hosts import TOKEN, Journal
 from tests.clusters.recipes import (
     CONTAINED,
     DEPLOY,
@@ -18,6 +17,7 @@ from tests.clusters.recipes import (
     assert_trained,
     manifests,
 )
+from tests.hosts import TOKEN, Journal
 from tests.support import ROOT, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * TRAINING_PATIENCE)]

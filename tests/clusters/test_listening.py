@@ -13,7 +13,7 @@ import pytest
 
 import coordinator
 from tests.clusters.certificates import tls_folder
-from tests.clusters.hosts import TOKEN, Journal
+from tests.hosts import TOKEN, Journal
 from tests.support import PATIENCE, block, is_alive, ready_workers, wait_until
 from workers.wire import admission, tcp
 from workers.wire.admission import Attach, Goodbye, Join, Versions, Welcome

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import coordinator
-from tests.clusters.hosts import TOKEN, Journal
 from tests.clusters.recipes import TRAINING_PATIENCE
+from tests.hosts import TOKEN, Journal
 from tests.support import COMMAND, block, is_alive, ready_workers, wait_until
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 import coordinator
 from coordinator.cli import main
 from coordinator.clusters.spec import find_spec
-from tests.clusters.hosts import TOKEN
+from tests.hosts import TOKEN
 
 CLUSTER = {"chief": ["boss:2222"], "worker": ["a:2222", "b:2222"], "ps": ["c:2222"]}
 

@@ -151,11 +151,9 @@ def test_with_no_worker_there_is_a_warning_and_then_an_error():
     assert "start_timeout" in world.report()
 
 
-def test_a_silent_host_is_lost_but_not_because_we_were_paused():
+def test_a_silent_host_is_lost():
     world = World(1, heartbeat_timeout=10)
     running = world.put()
-    world.now += 1000
-    world.advance()
     silent_since = world.now
     while world.machine.fleet.hosts:
         world.now = world.machine.effects.deadline

@@ -21,6 +21,7 @@ from workers.wire.messages import (
     Ending,
     Exited,
     Fenced,
+    Flushed,
     Heartbeat,
     Listening,
     Offer,
@@ -152,6 +153,7 @@ class World:
     def kill(self, worker, started=1, evicted=False):
         claim = self.claim(worker, started)
         self.receive(self.host, Exited(worker.id, claim, "was killed by SIGKILL", evicted, ""))
+        self.receive(self.host, Flushed(worker.id))
 
     def report(self):
         reported = self.queue.report(self.queue.reports)

@@ -68,8 +68,12 @@ def item(steps, tallies):
 
 
 def with_residents(version, built, least, *args):
-    referee.require(version >= least, "saw an old version of a shared value", current()._closure)
-    referee.require(built == current().worker, "got another worker's value", current()._closure)
+    referee.require(
+        version >= least, "saw an old version of a shared value", current()._attempt.closure
+    )
+    referee.require(
+        built == current().worker, "got another worker's value", current()._attempt.closure
+    )
     return plain(*args)
 
 
@@ -113,7 +117,7 @@ class _Awaiting:
 async def _perform(style, steps, tallies, data=None, witness=None):
     """Returns the closure's number and what each step gave."""
     context = current()
-    number, generation = context._closure, context._worker.run.generation
+    number, generation = context._attempt.closure, context._attempt.run.generation
     attempt = referee.began(context, steps)
     results = []
     try:

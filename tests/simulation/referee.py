@@ -66,11 +66,11 @@ class Referee(SimulatedCluster):
     # What the processes do
 
     def arrived(self, context):
-        self.arrivals[context._closure].append(_attempt(context))
+        self.arrivals[context._attempt.closure].append(_attempt(context))
 
     def began(self, context, steps):
         attempt = _attempt(context)
-        number, worker = context._closure, attempt.worker
+        number, worker = context._attempt.closure, attempt.worker
         closure, workers = self.closures[number], self.machine.fleet.workers
         if worker in workers:
             self.require(closure.state == RUNNING, "began after it was taken back", closure)

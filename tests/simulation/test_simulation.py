@@ -34,7 +34,7 @@ SAFEGUARDS = {
         "had a write applied (twice|after it had settled)",
     ),
     "write de-duplication": (
-        (Ledger, "replay", lambda self, stamp, handle, method: None),
+        (Ledger, "find", lambda self, invoke, stamp: None),
         "had a write applied twice",
     ),
     "checkpoint's hold on new closures": (

@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from tests.clusters.certificates import tls_folder
-from tests.clusters.hosts import TOKEN
+from tests.hosts import TOKEN
 from tests.support import PATIENCE
 from workers.wire import handshake, memory
 from workers.wire.credentials import Credentials
@@ -164,7 +164,7 @@ def test_a_damaged_tls_folder_says_what_it_must_hold(tmp_path, damaged):
 def test_tls_hides_messages_and_notices_a_changed_byte(meet, tmp_path):
     credentials = Credentials(TOKEN, tls=tls_folder(tmp_path / "tls"))
     near, far = (side.result().link() for side in meet(credentials, credentials))
-    near.send(Output(1, False, b"the weights"))
+    near.send(Output("", False, b"the weights"))
     wire = bytearray(far.socket.recv(4096))
     assert b"the weights" not in wire
     wire[-1] ^= 1
@@ -196,7 +196,7 @@ def test_a_large_block_and_what_follows_it_cross_a_link_that_does_not_block(link
 
 
 def test_one_thread_sends_on_a_blocking_link_while_another_receives(links, threads):
-    messages = [Output(number, False, os.urandom(20_000)) for number in range(100)]
+    messages = [Output(str(number), False, os.urandom(20_000)) for number in range(100)]
     received = [threads.submit(receive, link, len(messages)) for link in links]
     for link in links:
         threads.submit(list, map(link.send, messages))

@@ -2,7 +2,7 @@ import pytest
 
 from coordinator import CoordinatorError
 from workers.server import ledger
-from workers.wire.messages import Fence, Stamp
+from workers.wire.messages import Fence, Invoke, Stamp
 
 
 def stamp(closure=0, position=0, *, run=1, worker=1, generation=2):
@@ -22,19 +22,39 @@ def test_writes_of_another_run_an_old_generation_or_a_banned_worker_are_refused(
     assert not any(map(book.refuses, [stamp(), stamp(generation=3), stamp(None, generation=0)]))
 
 
+def write(book, number, stamp, handle=5, answer=None):
+    """The earlier answer if this is a repeat, and otherwise None."""
+    invoke = Invoke(number, handle, "add", b"", stamp)
+    if (first := book.find(invoke, stamp)) is not None:
+        return first.replay("add", stamp.position)
+    return book.record(invoke, stamp, answer or b"new")
+
+
 def test_the_oldest_reply_is_dropped_and_its_retry_fails_rather_than_writes(book):
     for position in range(3):
-        book.record(stamp(0, position), 5, "add", bytes([position]) * 100)
+        write(book, position, stamp(0, position), answer=bytes([position]) * 100)
     assert book.remembered_bytes == 200
     with pytest.raises(CoordinatorError, match="its reply is gone"):
-        book.replay(stamp(0, 0), 5, "add")
-    assert book.replay(stamp(0, 2), 5, "add") == b"\2" * 100
-    assert book.replay(stamp(0, 3), 5, "add") is book.replay(stamp(0, 0), 6, "add") is None
+        write(book, 0, stamp(0, 0, worker=2))
+    assert write(book, 1, stamp(0, 2, worker=2)) == b"\2" * 100
+    assert write(book, 2, stamp(0, 3, worker=2)) is write(book, 3, stamp(worker=2), 6) is None
 
 
 def test_a_settled_closure_is_forgotten(book):
     for closure in (0, 1):
-        book.record(stamp(closure), 5, "add", b"x" * 100)
+        write(book, closure, stamp(closure), answer=b"x" * 100)
     book.release([0, 7])
     assert book.remembered_bytes == 100
-    assert [book.replay(stamp(closure), 5, "add") for closure in (0, 1)] == [None, b"x" * 100]
+    assert [write(book, n, stamp(n, worker=2)) for n in (0, 1)] == [None, b"x" * 100]
+
+
+def test_a_retry_makes_the_write_that_a_later_one_had_overtaken(book):
+    write(book, 0, stamp(0, 1))
+    assert [write(book, n, stamp(0, n, worker=2)) for n in (0, 1)] == [None, b"new"]
+
+
+@pytest.mark.parametrize("closure", [None, 0])
+def test_a_request_that_is_sent_again_is_not_applied_again(book, closure):
+    assert write(book, 4, stamp(closure)) is None
+    book.release([0])
+    assert write(book, 4, stamp(closure)) == write(book, 3, stamp(closure)) == b"new"

@@ -1,10 +1,15 @@
-"""Which writes to apply, which to answer from memory, and which to refuse. No I/O."""
+"""Which writes to apply, which to answer from memory, and which to refuse. No I/O.
+
+A write can reach a server twice in two ways. A retried closure makes it again, and it is then
+known by its closure and position. Or a worker sends it again over a new connection, and it is
+then known by the worker's number for the request.
+"""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from workers.errors import CoordinatorError
-from workers.wire.messages import Failure, Fence, Payload, Stamp, payload_size
+from workers.wire.messages import Failure, Fence, Invoke, Payload, Stamp, payload_size
 
 MAX_REMEMBERED_BYTES = 256 * 2**20  # over all closures; the oldest replies are dropped first
 MAX_WRITES = 2**22  # by one closure to one object; later ones are counted but not remembered
@@ -14,9 +19,44 @@ Answer = Payload | Failure
 
 
 @dataclass(slots=True)
-class _Write:
+class Write:
+    """One that has been applied. Its answer is None once that has been dropped."""
+
     method: str
+    fingerprint: int
     answer: Answer | None
+
+    def replay(self, method: str, position: int) -> Answer:
+        if self.method != method:
+            raise CoordinatorError(
+                f"a retry called {method}() as write {position + 1} to this object, where "
+                f"the lost attempt had called {self.method}(). Make the closure's writes the "
+                "same on every attempt; `current().rng` gives each the same random numbers."
+            )
+        if self.answer is None:
+            raise CoordinatorError(
+                f"a retry repeated {method}(), which was applied once and will not be again, but "
+                f"its reply is gone: a server remembers {MAX_REMEMBERED_BYTES >> 20} MiB of them. "
+                "Return less from methods that write, and read with a @read_only one."
+            )
+        return self.answer
+
+
+@dataclass(slots=True)
+class _History:
+    """One closure's writes to one object. Concurrent calls may arrive out of order."""
+
+    by_position: dict[int, Write] = field(default_factory=dict)
+    last: int = -1
+
+
+@dataclass(slots=True)
+class _Latest:
+    """A worker's last write to an object, which is the only one that it could send again."""
+
+    number: int
+    write: Write
+    is_in_history: bool
 
 
 class Ledger:
@@ -25,48 +65,49 @@ class Ledger:
         self._run: int | None = None
         self._generation = 0
         self._banned: set[int] = set()
-        self._writes: dict[int, dict[int, list[_Write]]] = {}  # by closure, then by object
-        self._counts: dict[int, dict[int, int]] = {}
-        self._large: deque[_Write] = deque()
+        self._histories: dict[int, dict[int, _History]] = {}  # by closure, then by object
+        self._latest: dict[int, dict[int, _Latest]] = {}  # by worker, then by object
+        self._large: deque[Write] = deque()
 
     def fence(self, fence: Fence) -> None:
         self._run, self._generation = fence.run, fence.generation
         self._banned.update(fence.banned)
+        for worker in fence.banned:
+            for latest in self._latest.pop(worker, {}).values():
+                self._supersede(latest)
 
     def refuses(self, stamp: Stamp) -> bool:
         is_old = stamp.closure is not None and stamp.generation < self._generation
         return is_old or stamp.run != self._run or stamp.worker in self._banned
 
-    def replay(self, stamp: Stamp, handle: int, method: str) -> Answer | None:
-        """What an earlier attempt was told at this position, or None if the write is new."""
-        if stamp.closure is None:
+    def find(self, invoke: Invoke, stamp: Stamp) -> Write | None:
+        """The write of which this is a repeat, or None if it is new."""
+        latest = self._latest.get(stamp.worker, {}).get(invoke.handle)
+        if latest is not None and invoke.number <= latest.number:
+            # A lower number is a late copy from an old connection. Nobody reads the answer.
+            return latest.write
+        if stamp.closure is None or stamp.is_idempotent:
             return None
-        if stamp.position >= self._counts.get(stamp.closure, {}).get(handle, 0):
+        history = self._histories.get(stamp.closure, {}).get(invoke.handle)
+        if history is None or stamp.position > history.last:
             return None
-        writes = self._writes[stamp.closure][handle]
-        write = writes[stamp.position] if stamp.position < len(writes) else _Write(method, None)
-        if write.method != method:
-            raise CoordinatorError(
-                f"a retry called {method}() as write {stamp.position + 1} to this object, where "
-                f"the lost attempt had called {write.method}(). Make the closure's writes the "
-                "same on every attempt; `current().rng` gives each the same random numbers."
-            )
-        if write.answer is None:
-            raise CoordinatorError(
-                f"a retry repeated {method}(), which was applied once and will not be again, but "
-                f"its reply is gone: a server remembers {MAX_REMEMBERED_BYTES >> 20} MiB of them. "
-                "Return less from methods that write, and read with a @read_only one."
-            )
-        return write.answer
+        if stamp.position >= MAX_WRITES:
+            return Write(invoke.method, stamp.fingerprint, None)
+        if (write := history.by_position.get(stamp.position)) is not None:
+            self._note_latest(invoke, stamp, write, is_in_history=True)
+        return write
 
-    def record(self, stamp: Stamp, handle: int, method: str, answer: Answer) -> None:
-        if stamp.closure is None:
-            return
-        self._counts.setdefault(stamp.closure, {})[handle] = stamp.position + 1
-        writes = self._writes.setdefault(stamp.closure, {}).setdefault(handle, [])
-        if len(writes) != stamp.position or len(writes) >= MAX_WRITES:
-            return
-        writes.append(write := _Write(method, answer))
+    def record(self, invoke: Invoke, stamp: Stamp, answer: Answer) -> None:
+        write, is_in_history = Write(invoke.method, stamp.fingerprint, answer), False
+        if stamp.closure is not None and not stamp.is_idempotent:
+            histories = self._histories.setdefault(stamp.closure, {})
+            history = histories.get(invoke.handle) or histories.setdefault(
+                invoke.handle, _History()
+            )
+            history.last = max(history.last, stamp.position)
+            if is_in_history := stamp.position < MAX_WRITES:
+                history.by_position[stamp.position] = write
+        self._note_latest(invoke, stamp, write, is_in_history)
         if (size := _size(answer)) > SMALL_REPLY_BYTES:
             self._large.append(write)
             self.remembered_bytes += size
@@ -74,14 +115,25 @@ class Ledger:
                 self._drop(self._large.popleft())
 
     def release(self, closures: list[int]) -> None:
-        for closure in self._writes.keys() & closures:
-            del self._counts[closure]
-            for writes in self._writes.pop(closure).values():
-                for write in writes:
+        for closure in closures:
+            for history in self._histories.pop(closure, {}).values():
+                for write in history.by_position.values():
                     self._drop(write)
         self._large = deque(write for write in self._large if write.answer is not None)
 
-    def _drop(self, write: _Write) -> None:
+    def _note_latest(self, invoke: Invoke, stamp: Stamp, write: Write, is_in_history: bool) -> None:
+        by_object = self._latest.setdefault(stamp.worker, {})
+        if (latest := by_object.get(invoke.handle)) is not None:
+            self._supersede(latest)
+        by_object[invoke.handle] = _Latest(invoke.number, write, is_in_history)
+
+    def _supersede(self, latest: _Latest) -> None:
+        if not latest.is_in_history:
+            self._drop(latest.write)
+            while self._large and self._large[0].answer is None:
+                self._large.popleft()
+
+    def _drop(self, write: Write) -> None:
         if write.answer is not None and (size := _size(write.answer)) > SMALL_REPLY_BYTES:
             self.remembered_bytes -= size
             write.answer = None

@@ -10,6 +10,7 @@ from workers.wire.messages import (
     Capture,
     Commit,
     Create,
+    Drop,
     Failure,
     Invoke,
     Payload,
@@ -18,6 +19,12 @@ from workers.wire.messages import (
     Stage,
 )
 from workers.wire.serialization import pack, unpack
+
+_CHANGED = (
+    "a retried closure called {} with other arguments than its lost attempt had. The call was "
+    "taken for a repeat, and not applied. If every call should be applied, as for a snapshot, "
+    "mark the method @coordinator.idempotent."
+)
 
 
 class Objects:
@@ -30,25 +37,21 @@ class Objects:
         """A reply with neither value nor failure means that the write was fenced off."""
         try:
             if isinstance(request, Invoke):
-                answer = self._invoke(request)
-            else:
-                answer = pack(self._manage(request))
+                return self._invoke(request)
+            return Reply(request.number, pack(self._manage(request)))
         except BaseException as error:
-            answer = failures.capture(error, "Raised on the server.")
-        if isinstance(answer, Failure):
-            return Reply(request.number, failure=answer)
-        return Reply(request.number, answer)
+            return _reply(request, failures.capture(error, "Raised on the server."))
 
-    def forget(self, handle: int) -> None:
-        self._objects.pop(handle, None)
-
-    def _invoke(self, invoke: Invoke) -> Answer | None:
-        stamp, handle, name = invoke.stamp, invoke.handle, invoke.method
+    def _invoke(self, invoke: Invoke) -> Reply:
+        stamp, name = invoke.stamp, invoke.method
         if stamp is not None and self.ledger.refuses(stamp):
-            return None
-        target = self._find(handle)
-        if stamp is not None and (replayed := self.ledger.replay(stamp, handle, name)) is not None:
-            return replayed
+            return Reply(invoke.number)
+        target = self._find(invoke.handle)
+        if stamp is not None and (first := self.ledger.find(invoke, stamp)) is not None:
+            reply = _reply(invoke, first.replay(name, stamp.position))
+            if first.fingerprint != stamp.fingerprint:
+                reply.warning = _CHANGED.format(f"{type(target).__name__}.{name}")
+            return reply
         answer: Answer
         try:
             args, kwargs = unpack(invoke.arguments)
@@ -58,8 +61,8 @@ class Objects:
             origin = f"Raised in {type(target).__name__}.{name}, on the server."
             answer = failures.capture(error, origin)
         if stamp is not None:
-            self.ledger.record(stamp, handle, name, answer)
-        return answer
+            self.ledger.record(invoke, stamp, answer)
+        return _reply(invoke, answer)
 
     def _manage(self, request: Request) -> object:
         from workers import snapshot
@@ -67,6 +70,8 @@ class Objects:
         match request:
             case Create(_, handle, recipe):
                 self._objects[handle] = _build(recipe)
+            case Drop(_, handle):
+                self._objects.pop(handle, None)
             case Capture(_, handle):
                 files = snapshot.capture(self._find(handle))
                 return {name: PickleBuffer(data) for name, data in files.items()}
@@ -88,6 +93,12 @@ class Objects:
                 "every object back."
             )
         return self._objects[handle]
+
+
+def _reply(request: Request, answer: Answer) -> Reply:
+    if isinstance(answer, Failure):
+        return Reply(request.number, failure=answer)
+    return Reply(request.number, answer)
 
 
 def _build(recipe: Payload) -> Any:

@@ -4,7 +4,7 @@ import math
 import os
 import socket
 import sys
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -37,25 +37,25 @@ class _Examiner:
 
 
 class Examiners:
-    def __init__(self, board: Switchboard, coordinator: Line) -> None:
+    def __init__(self, board: Switchboard, send: Callable[[Message], object]) -> None:
         self._board = board
-        self._coordinator = coordinator
+        self._send = send
         self._examiners: dict[int, _Examiner] = {}  # by request, until each has been reaped
 
     @property
     def pids(self) -> list[int]:
         return [examiner.process.pid for examiner in self._examiners.values()]
 
-    def start(self, examine: Examine, preload: list[str]) -> None:
+    def start(self, examine: Examine, preload: list[str], now: float) -> None:
         number = examine.number
         try:
             process, link = self._launch()
         except OSError as error:
-            self._coordinator.send(Reply(number, failure=failures.capture(error)))
+            self._send(Reply(number, failure=failures.capture(error)))
             return
         ended = partial(self._fail, number, "the examining process ended without an answer")
         line = self._board.attach(link, partial(self._finish, number), ended)
-        deadline = time.monotonic() + examine.seconds + SPARE_SECONDS
+        deadline = now + examine.seconds + SPARE_SECONDS
         self._examiners[number] = _Examiner(process, line, deadline)
         examine.loaded = _loaded_versions(preload)
         line.send(examine)
@@ -92,7 +92,7 @@ class Examiners:
         examiner.deadline = math.inf
         examiner.line.close()
         kin.kill_group(examiner.process.pid)
-        self._coordinator.send(reply)
+        self._send(reply)
 
 
 def _loaded_versions(preload: list[str]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import importlib
 import os
 import signal
 import sys
@@ -13,15 +14,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from workers import gpus
+from workers import gpus, limits
 from workers.birth import Birth
 from workers.cores import thread_caps
 from workers.server.loop import Server
 from workers.supervisor import kin
 from workers.supervisor.loop import Supervisor
 from workers.supervisor.pipes import Pipe
+from workers.supervisor.preload import preload
 from workers.supervisor.stacks import DUMP, StackPipe
-from workers.wire.messages import Output, Spawn
+from workers.wire.messages import Configure, Output, Spawn
+from workers.wire.switchboard import Switchboard
 from workers.worker.context import here
 from workers.worker.loop import Worker
 
@@ -40,7 +43,7 @@ class _Process:
     stderr: Pipe
     crash: Pipe  # faulthandler writes the Python stack here
     stack: StackPipe  # and here when it is asked
-    stopped_since: float | None = None
+    is_stopped: bool = False
     verdict: tuple[str, bool] | None = None  # if we killed it: the cause, and whether evicted
 
     @property
@@ -49,30 +52,36 @@ class _Process:
 
 
 class Forks:
-    """`parent`: stop when that process is no longer our parent, whoever holds its sockets."""
+    """With `drains`, SIGTERM and SIGINT make the host leave. Without it they are ignored: the
+    supervisor of the script's own machine lasts as long as the script, which may trap them.
+    """
 
-    def __init__(self, supervisor: Supervisor, parent: int | None = None) -> None:
+    def __init__(self, supervisor: Supervisor, *, drains: bool) -> None:
         self._supervisor = supervisor
-        self._parent = parent
         self._processes: dict[int, _Process] = {}
         self._pids: dict[int, int] = {}
         self._users_env: dict[str, str] = {}
         self._has_forked = False
         kin.adopt_orphans()
+        limits.raise_file_limit()
         board = supervisor.board
         signal.signal(signal.SIGCHLD, lambda *_: board.post(self._reap))
         for number in _LEAVE:
-            signal.signal(number, lambda *_: board.post(supervisor.leave))
+            leave = partial(supervisor.leave, is_hurried=number == signal.SIGINT)
+            signal.signal(number, partial(_post, board, leave) if drains else _ignore)
         signal.signal(DUMP, signal.SIG_IGN)  # for children, until they have their handler
         signal.set_wakeup_fd(board.bell_push.fileno(), warn_on_full_buffer=False)
 
-    def configure(self, env: dict[str, str], workers: int) -> None:
-        self._users_env = {**os.environ, **env}
-        os.environ.update(thread_caps(self._users_env, workers) | env)
+    def configure(self, config: Configure, workers: int) -> str | None:
+        self._users_env = {**os.environ, **config.env}
+        os.environ.update(thread_caps(self._users_env, workers) | config.env)
+        return None if config.defers_preload else preload(config.preload)
 
     def launch(self, birth: Birth, spawn: Spawn) -> int:
         board = self._supervisor.board
-        out, err = (Pipe(board, partial(self._forward, birth.id, flag)) for flag in (False, True))
+        out, err = (
+            Pipe(board, partial(self._forward, spawn.label, flag)) for flag in (False, True)
+        )
         crash = Pipe(board, lambda _: None, CRASH_BYTES)
         process = _Process(birth.id, out, err, crash, StackPipe(board))
         supervisor = os.getpid()
@@ -86,6 +95,11 @@ class Forks:
         try:
             if (pid := os.fork()) == 0:
                 self._live(birth, spawn, process, supervisor, mask)
+        except OSError:
+            for pipe in process.pipes:
+                os.close(pipe.childs_fd)
+                pipe.close()
+            raise
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         birth.close()
@@ -103,20 +117,19 @@ class Forks:
         process.verdict = process.verdict or (cause, evicted)
         os.kill(self._pids[id], signal.SIGKILL)
 
+    def is_stopped(self, id: int) -> bool:
+        return self._processes[self._pids[id]].is_stopped
+
     def peek(self, id: int, answer: Callable[[str], object]) -> None:
         pid = self._pids[id]
         self._processes[pid].stack.ask(pid, lambda stack: answer(_closures_part(stack)))
 
-    def look(self, now: float) -> None:
-        if self._parent is not None and os.getppid() != self._parent:
-            self._supervisor.line.close()
+    def look(self) -> None:
+        now = time.monotonic()
         self._throttle()
         for process in self._processes.values():
             for pipe in process.pipes:
                 pipe.look(now)
-            limit = self._supervisor.config.heartbeat_timeout
-            if process.stopped_since is not None and now - process.stopped_since > limit:
-                self.kill(process.id, f"was frozen for more than {limit:g} s")
 
     def close(self) -> None:
         signal.set_wakeup_fd(-1)
@@ -133,13 +146,13 @@ class Forks:
             env |= gpus.assign(self._users_env | env, per_worker, spawn.seat)
         return env
 
-    def _forward(self, id: int, is_error: bool, lines: bytes) -> None:
-        self._supervisor.line.send(Output(id, is_error, lines))
-        if self._supervisor.line.link.backlog_bytes > MAX_OUTPUT_BACKLOG:
+    def _forward(self, label: str, is_error: bool, lines: bytes) -> None:
+        self._supervisor.uplink.send(Output(label, is_error, lines))
+        if self._supervisor.uplink.lines.backlog_bytes > MAX_OUTPUT_BACKLOG:
             self._throttle()
 
     def _throttle(self) -> None:
-        has_room = self._supervisor.line.link.backlog_bytes <= MAX_OUTPUT_BACKLOG
+        has_room = self._supervisor.uplink.lines.backlog_bytes <= MAX_OUTPUT_BACKLOG
         for process in self._processes.values():
             process.stdout.watch(has_room)
             process.stderr.watch(has_room)
@@ -150,7 +163,7 @@ class Forks:
             if not changed:
                 continue
             if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
-                process.stopped_since = time.monotonic() if os.WIFSTOPPED(status) else None
+                process.is_stopped = os.WIFSTOPPED(status)
             else:
                 self._bury(pid, os.waitstatus_to_exitcode(status))
 
@@ -181,6 +194,8 @@ class Forks:
             signal.signal(INTERRUPT, signal.SIG_IGN)
             for number in (*_LEAVE, signal.SIGCHLD):
                 signal.signal(number, signal.SIG_DFL)
+            if birth.is_server:
+                _outlive_sigterm()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             self._supervisor.abandon()
             for other in (*self._processes.values(), process):
@@ -188,6 +203,9 @@ class Forks:
                     os.close(pipe.fd)
             _redirect_output(process)
             os.environ.update(self._environment(spawn))
+            if (config := self._supervisor.config).defers_preload:
+                for module in config.preload:
+                    importlib.import_module(module)
             _reseed_preloaded()
             if birth.is_server:
                 Server(birth).serve()
@@ -201,6 +219,20 @@ class Forks:
                 sys.stdout.flush()
                 sys.stderr.flush()
             os._exit(code)
+
+
+def _post(board: Switchboard, job: Callable[[], object], *_: object) -> None:
+    board.post(job)
+
+
+def _ignore(*_: object) -> None:
+    """A handler, unlike `SIG_IGN`, is not passed on to the programs that a process starts."""
+
+
+def _outlive_sigterm() -> None:
+    """Slurm and systemd signal every process of a job, and the script may still want to save."""
+    signal.signal(signal.SIGTERM, _ignore)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 def _work(worker: Worker) -> None:

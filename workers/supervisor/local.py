@@ -1,15 +1,68 @@
-"""The supervisor that a coordinator starts on its own machine, over an inherited socket."""
+"""The supervisor that a coordinator starts on its own machine, over an inherited socket.
+
+The process that the coordinator starts is only a keeper, which forks the supervisor. If the
+supervisor is killed, all its descendants fall to the keeper, even those in other sessions.
+"""
 
 import os
+import select
+import shutil
+import signal
 import socket
+import sys
+import traceback
+from contextlib import suppress
 from functools import partial
+from typing import NoReturn
 
-from workers.supervisor.forks import Forks
-from workers.supervisor.loop import Supervisor
-from workers.wire.link import Link
+from workers.supervisor import kin
+
+LOOK_SECONDS = 0.05  # for the death of the coordinator, whose sockets a fork may hold open
+EXIT_SECONDS = 5.0  # for a supervisor to clean up before the keeper does it
+CLEAN_UP = signal.SIGHUP  # The coordinator has given up on the supervisor.
 
 
-def main(fd: int, parent: int, scratch: str) -> None:
+def main(fd: int, parent: int, scratch: str) -> NoReturn:
     os.set_inheritable(fd, False)
-    Supervisor(Link(socket.socket(fileno=fd)), scratch, partial(Forks, parent=parent)).serve()
-    os._exit(0)  # a preloaded module's threads must not keep us alive
+    kin.adopt_orphans()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    leash, collar = socket.socketpair()  # When either end lets go, the other knows.
+    if (supervisor := os.fork()) == 0:
+        leash.close()
+        _supervise(fd, collar, scratch)
+    os.close(fd)
+    collar.close()
+    signal.signal(CLEAN_UP, lambda *_: os.kill(supervisor, signal.SIGKILL))
+    while os.getppid() == parent and not select.select([leash], [], [], LOOK_SECONDS)[0]:
+        pass
+    with suppress(OSError):
+        leash.shutdown(socket.SHUT_WR)
+    select.select([leash], [], [], EXIT_SECONDS)
+    signal.signal(CLEAN_UP, signal.SIG_IGN)
+    os.kill(supervisor, signal.SIGKILL)  # One that is already exiting keeps its own exit code.
+    if code := os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1]):
+        kin.kill_adopted(own=())
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(code if code >= 0 else 128 - code)
+
+
+def _supervise(fd: int, collar: socket.socket, scratch: str) -> NoReturn:
+    code = 1
+    try:
+        # Imported here, so that the keeper stays small.
+        from workers.supervisor.forks import Forks
+        from workers.supervisor.loop import Supervisor
+        from workers.wire.link import Link
+
+        links = [Link(socket.socket(fileno=fd))]
+        supervisor = Supervisor(links, scratch, partial(Forks, drains=False))
+        supervisor.board.watch(collar.dup(), supervisor.uplink.close)
+        os.register_at_fork(after_in_child=collar.close)
+        supervisor.serve()
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stderr.flush()
+        os._exit(code)  # A preloaded module's threads must not keep us alive.

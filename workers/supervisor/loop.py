@@ -1,24 +1,30 @@
 """A supervisor's life. It runs no closure, so it can always answer for those that do."""
 
-import importlib
 import math
 import shutil
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
+from workers import limits
 from workers.birth import Birth
-from workers.slate import CLAIM, INTERRUPT, STORES, WATCHED, Slate, ticket
+from workers.clock import AwakeClock
+from workers.slate import INTERRUPT, STORES, Slate, ticket
 from workers.supervisor.examiners import Examiners
+from workers.supervisor.watch import BatchWatch
 from workers.system import REAL, System
+from workers.uplink import Uplink
 from workers.wire import failures, memory
 from workers.wire.link import Link
 from workers.wire.messages import (
     EVERY_POSITION,
+    Claim,
     Configure,
     Examine,
     Exited,
+    Flushed,
     Forget,
     Heartbeat,
     Kill,
@@ -40,32 +46,32 @@ from workers.wire.network import Network, OneMachine
 from workers.wire.segments import Descriptor
 from workers.wire.switchboard import Line
 
-# A batch is slow, and is sealed, if one closure lasts from a look to the next, or the whole of
-# it lasts for so many looks.
-LOOK_SECONDS, LOOKS_AT_A_BATCH = 0.02, 5
+LOOK_SECONDS = 0.02
 QUIET_LOOK_SECONDS, QUIET_AFTER_SECONDS = 0.05, 1.0
 
 
 class Launcher(Protocol):
     """Starts children, and calls `Supervisor.exited` when each is gone."""
 
-    def configure(self, env: dict[str, str], workers: int) -> None: ...
+    def configure(self, config: Configure, workers: int) -> str | None:
+        """Returns the preloaded module, if any, after which this process cannot fork."""
+
     def launch(self, birth: Birth, spawn: Spawn) -> int: ...
     def interrupt(self, id: int) -> None: ...
     def kill(self, id: int, cause: str, *, evicted: bool = False) -> None: ...
+    def is_stopped(self, id: int) -> bool: ...
     def peek(self, id: int, answer: Callable[[str], object]) -> None: ...
-    def look(self, now: float) -> None: ...
+    def look(self) -> None: ...
     def close(self) -> None: ...
 
 
 @dataclass
 class _Child:
+    is_server: bool
     slate: Slate
     line: Line
-    last_claim: int = 0
-    last_watched: int = 0
-    looks: int = 0  # at that batch, after the first
-    reported: int = 0  # the last batch whose running closure the coordinator has heard of
+    watch: BatchWatch
+    stopped_since: float = math.inf
 
 
 class Supervisor:
@@ -75,7 +81,7 @@ class Supervisor:
 
     def __init__(
         self,
-        link: Link,
+        links: Sequence[Link],
         scratch: str,
         launcher: "Callable[[Supervisor], Launcher]",
         *,
@@ -85,55 +91,85 @@ class Supervisor:
         system: System = REAL,
     ) -> None:
         self._system = system
+        self._clock = AwakeClock()
         self.board = system.switchboard()
-        self.line = self.board.attach(link, self._obey, lambda: None)
-        self.examiners = Examiners(self.board, self.line)
+        self.uplink = Uplink(self.board, links, self._obey, self._broken)
+        self.examiners = Examiners(self.board, self.uplink.send)
         self._scratch = scratch
         self._network = network or OneMachine(self._scratch)
-        self._offer = Offer(system.hostname(), workers, takes_servers)
+        self._offer = Offer(
+            system.hostname(), workers, takes_servers, None, self._network.is_remote
+        )
         self._children: dict[int, _Child] = {}
         self._shared: dict[int, Store] = {}
-        self._next_heartbeat = self._leave_at = math.inf
+        self._next_heartbeat = self._give_up_at = math.inf
+        self._evict_workers_at = self._evict_servers_at = math.inf
         self._quiet_at = 0.0
+        self._is_leaving = False
         self._handing_over: socket.socket | None = None
         self._launcher = launcher(self)
 
     def serve(self) -> None:
         """Until the coordinator has gone, or this host has left."""
-        next_look = 0.0
+        next_look = now = self._now()
         try:
-            while self.line.is_open and (self._children or self._leave_at == math.inf):
-                self.board.serve(max(next_look - self._system.now(), 0))
-                if (now := self._system.now()) >= next_look:
+            while self.uplink.is_open and (self._children or not self._is_leaving):
+                self._clock.expect(next_look)
+                self.board.serve(max(next_look - now, 0))
+                if (now := self._now()) >= next_look:
                     self._look(now)
                     next_look = now + (LOOK_SECONDS if now < self._quiet_at else QUIET_LOOK_SECONDS)
         finally:
+            self.uplink.close()
             self.examiners.close()
             self._launcher.close()
             self.board.close()
             shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def leave(self) -> None:
-        """Take no more work, and give what is running `grace` to finish."""
-        if self._leave_at == math.inf:
-            self._leave_at = self._system.now() + (self.config.grace if self._children else 0)
-            self.line.send(Leaving())
+    def leave(self, *, is_hurried: bool = False) -> None:
+        """Take no more work. Closures have `grace` to finish, and servers `server_grace`."""
+        if not self._is_leaving:
+            self._is_leaving = True
+            self.uplink.send(Leaving())
+        if self._children:
+            now, config = self._now(), self.config
+            grace = config.grace if is_hurried else max(config.grace, config.server_grace)
+            self._evict_workers_at = min(self._evict_workers_at, now + config.grace)
+            self._evict_servers_at = min(self._evict_servers_at, now + grace)
 
     def exited(self, id: int, cause: str, evicted: bool, last_words: str) -> None:
         child = self._children.pop(id)
         child.line.close()
         shutil.rmtree(f"{self._scratch}/{id}", ignore_errors=True)
-        self.line.send(Exited(id, child.slate.read(), cause, evicted, last_words))
+        self.uplink.send(Exited(id, child.slate.read(), cause, evicted, last_words))
+        self.uplink.send(Flushed(id))
 
     def abandon(self) -> None:
         """In a forked child: let go of all that is the supervisor's."""
-        self.line.link.close()
+        self.uplink.lines.disown()
         self.board.close()
         self._shared.clear()
         if self._handing_over is not None:
             self._handing_over.close()
         for child in self._children.values():
             child.slate.close()
+
+    def _now(self) -> float:
+        return self._clock.read(self._system.now())
+
+    def _broken(self) -> None:
+        """Workers are cheap, and their closures are being retried. Servers are worth a redial."""
+        if not (self._network.is_remote and self._servers()):
+            self.uplink.close()
+            return
+        for id in sorted(self._children.keys() - self._servers()):
+            self._launcher.kill(id, "was killed because its host lost the coordinator")
+        self._shared.clear()
+        self._give_up_at = min(self._give_up_at, self._now() + self.config.heartbeat_timeout)
+        self.uplink.redial(self._system, partial(self._network.dial_twice, None))
+
+    def _servers(self) -> list[int]:
+        return [id for id, child in self._children.items() if child.is_server]
 
     def _obey(self, message: Message) -> None:
         match message:
@@ -148,30 +184,41 @@ class Supervisor:
             case Forget(handle):
                 self._shared.pop(handle, None)
             case Examine():
-                self.examiners.start(message, self.config.preload)
+                self.examiners.start(message, self.config.preload, self._now())
             case Peek(number, id) if id in self._children:
-                self._launcher.peek(id, lambda text: self.line.send(Reply(number, text.encode())))
+                self._launcher.peek(id, lambda text: self.uplink.send(Reply(number, text.encode())))
             case Peek(number):
-                self.line.send(Reply(number))
+                self.uplink.send(Reply(number))
             case Configure():
                 self._configure(message)
 
     def _configure(self, config: Configure) -> None:
-        self.config = config
-        self._launcher.configure(config.env, self._offer.workers or config.workers)
+        """It opens every connection, so it comes again after a redial."""
+        offer, is_first = self._offer, self._next_heartbeat == math.inf
+        self.config, self._next_heartbeat, self._give_up_at = config, 0.0, math.inf
         try:
-            for module in config.preload:
-                importlib.import_module(module)
+            if is_first:
+                offer.unforkable = self._launcher.configure(config, offer.workers or config.workers)
         except Exception as error:
-            self._offer.failure = failures.capture(error, "Raised while importing `preload`.")
-        self.line.send(self._offer)
-        self._next_heartbeat = 0.0
+            offer.failure = failures.capture(error, "Raised while importing `preload`.")
+        offer.servers = self._servers()
+        self.uplink.send(offer)
+        if self._is_leaving:
+            self.uplink.send(Leaving())
 
     def _spawn(self, spawn: Spawn) -> None:
-        theirs, ours = self._system.socketpair()
-        inherits = isinstance(self._network, OneMachine)
-        near, far = socket.socketpair() if inherits else (None, None)
+        try:
+            limits.require_spare_files()
+            self._launch(spawn)
+        except OSError as error:
+            cause = f"could not be started: {limits.explain(error)}"
+            self.uplink.send(Exited(spawn.id, Claim(0, 0, []), cause, False, ""))
+            self.uplink.send(Flushed(spawn.id))
+
+    def _launch(self, spawn: Spawn) -> None:
         slate, scratch = Slate(), f"{self._scratch}/{spawn.id}"
+        theirs, ours = self._system.socketpair()
+        near, far = (None, None) if self._network.is_remote else socket.socketpair()
         birth = Birth(
             spawn.id,
             spawn.is_server,
@@ -187,42 +234,49 @@ class Supervisor:
         # Not on the switchboard, so a forked child has to be told to close it.
         self._handing_over = far
         spawn.workers = self._offer.workers or spawn.workers
-        pid = self._launcher.launch(birth, spawn)
-        self._children[spawn.id] = _Child(slate, line)
-        self.line.send(Spawned(spawn.id, pid, Descriptor(far.detach()) if far else None))
-        self._quiet_at = self._system.now() + QUIET_AFTER_SECONDS
+        try:
+            pid = self._launcher.launch(birth, spawn)
+        except OSError:
+            for each in (line, birth, far):
+                if each is not None:
+                    each.close()
+            raise
+        self._children[spawn.id] = _Child(spawn.is_server, slate, line, BatchWatch(spawn.id, slate))
+        self.uplink.send(Spawned(spawn.id, pid, Descriptor(far.detach()) if far else None))
+        self._quiet_at = self._now() + QUIET_AFTER_SECONDS
 
     def _recall(self, id: int, batch: int, position: int) -> None:
         slate = self._children[id].slate
         claim = slate.seal(batch)
-        self.line.send(Sealed(id, claim))
+        self.uplink.send(Sealed(id, claim))
         if claim.batch == batch and position in (EVERY_POSITION, claim.started - 1):
             slate.words[INTERRUPT] = ticket(batch, claim.started - 1)
             self._launcher.interrupt(id)
 
     def _look(self, now: float) -> None:
-        for id, child in self._children.items():
-            claimed, watched = child.slate.words[CLAIM], child.slate.words[WATCHED]
-            if claimed != child.last_claim or watched:
+        for id, child in list(self._children.items()):
+            for news in child.watch.look():
+                self.uplink.send(news)
+            if child.watch.is_active:
                 self._quiet_at = now + QUIET_AFTER_SECONDS
-            child.looks = child.looks + 1 if watched == child.last_watched else 0
-            is_slow = child.looks >= (1 if claimed == child.last_claim else LOOKS_AT_A_BATCH)
-            if is_slow and watched > child.reported:
-                claim = child.slate.seal(watched)
-                self.line.send(Sealed(id, claim))
-                if not claim.loading:  # or its time-out has yet to start
-                    child.reported = watched
             if child.slate.is_interrupted():
                 self._launcher.interrupt(id)
-            child.last_claim, child.last_watched = claimed, watched
+            self._check_deadlines(id, child, now)
         if now >= self._next_heartbeat:
             self._next_heartbeat = now + min(1.0, self.config.heartbeat_timeout / 5)
-            self.line.send(Heartbeat())
-        if now >= self._leave_at:
-            for id in list(self._children):
-                self._launcher.kill(id, "was evicted with its host", evicted=True)
+            self.uplink.send(Heartbeat())
+        if now >= self._give_up_at:
+            self.uplink.close()
         self.examiners.look(now)
-        self._launcher.look(now)
+        self._launcher.look()
+
+    def _check_deadlines(self, id: int, child: _Child, now: float) -> None:
+        is_stopped = self._launcher.is_stopped(id)
+        child.stopped_since = min(child.stopped_since, now) if is_stopped else math.inf
+        if now - child.stopped_since > (limit := self.config.heartbeat_timeout):
+            self._launcher.kill(id, f"was frozen for more than {limit:g} s")
+        elif now >= (self._evict_servers_at if child.is_server else self._evict_workers_at):
+            self._launcher.kill(id, "was evicted with its host", evicted=True)
 
     def _store(self, store: Store) -> None:
         if isinstance(value := store.value, Parcel) and value.block.segment is None:
@@ -230,7 +284,7 @@ class Supervisor:
         self._shared[store.handle] = store
         for child in self._children.values():
             child.slate.words[STORES] += 1
-        self.line.send(Stored(store.handle, store.version))
+        self.uplink.send(Stored(store.handle, store.version))
 
     def _lend(self, line: Line, load: Message) -> None:
         assert isinstance(load, Load)

@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,7 +28,7 @@ from workers.supervisor.loop import Supervisor
 from workers.supervisor.modules import OwnModules
 from workers.supervisor.route import Route
 from workers.wire import admission, handshake, tcp
-from workers.wire.admission import Goodbye, Join, Welcome
+from workers.wire.admission import Goodbye, Join, Resume, Welcome
 from workers.wire.credentials import Credentials
 from workers.wire.handshake import Channel
 
@@ -55,15 +56,17 @@ class Host:
     label: str = ""
     _supervisor: int | None = field(default=None, init=False)
     _is_leaving: bool = field(default=False, init=False)
+    _ticket: bytes = field(default=b"", init=False)  # of the latest stay
 
     def serve(self) -> None:
         """Until the run ends, or SIGTERM or SIGINT has drained this host."""
         kin.adopt_orphans()
         for number in _LEAVE:
-            signal.signal(number, lambda *_: self._leave())
+            signal.signal(number, lambda number, _: self._leave(number))
         while True:
             self._mark_ready(False)
             lifeline, welcome = self._join()
+            self._ticket = welcome.ticket
             self.report(f"joined the coordinator at {self.coordinator}")
             with lifeline.socket:
                 goodbye = self._stay(lifeline, welcome)
@@ -73,19 +76,23 @@ class Host:
                 return
             self.report("lost the coordinator, and stopped everything here; calling again")
 
-    def _leave(self) -> None:
+    def _leave(self, number: int) -> None:
         self._is_leaving = True
         if self._supervisor is None:
             raise SystemExit(0)
         with suppress(ProcessLookupError):
-            os.kill(self._supervisor, signal.SIGTERM)
+            os.kill(self._supervisor, number)
 
     def _join(self) -> tuple[Channel, Welcome]:
-        join = Join(socket.gethostname(), admission.versions(), self.label)
+        join = Join(socket.gethostname(), admission.versions(), self.label, self._ticket)
         deadline, pause = time.monotonic() + self.timeout, FIRST_PAUSE_SECONDS
         while True:
             try:
-                return self._call(join)
+                lifeline, answer = self._call(join)
+                if isinstance(answer, Welcome):
+                    return lifeline, answer
+                # With no problem, the run has only just ended.
+                raise handshake.Refused(answer.problem) if answer.problem else SystemExit(0)
             except handshake.Refused as error:
                 raise CannotServe(f"cannot join {self.coordinator}: {error}") from None
             except OSError as error:
@@ -101,15 +108,16 @@ class Host:
             time.sleep(pause)
             pause = min(2 * pause, MAX_PAUSE_SECONDS)
 
-    def _call(self, join: Join) -> tuple[Channel, Welcome]:
+    def _call(self, note: Join | Resume) -> tuple[Channel, Welcome | Goodbye]:
         lifeline = tcp.dial(self.coordinator, self.credentials)
         try:
-            admission.say(lifeline, join)
+            admission.say(lifeline, note)
             answer = admission.hear(lifeline, Welcome, Goodbye)
-            if isinstance(answer, Goodbye):  # with no problem, the run has only just ended
-                raise handshake.Refused(answer.problem) if answer.problem else SystemExit(0)
-            assert isinstance(answer, Welcome)
-            tcp.keep_alive(lifeline.socket, answer.heartbeat_timeout)
+            assert isinstance(answer, Welcome | Goodbye)
+            if isinstance(answer, Welcome):
+                tcp.keep_alive(lifeline.socket, answer.heartbeat_timeout)
+            else:
+                lifeline.socket.close()
         except BaseException:
             lifeline.socket.close()
             raise
@@ -131,11 +139,7 @@ class Host:
         collar.close()
         try:
             self._mark_ready(True)
-            select.select([lifeline.socket, leash], [], [])
-            with suppress(OSError):
-                lifeline.allow(0 if self._is_leaving else handshake.SECONDS)
-                return admission.hear(lifeline, Goodbye)
-            return None
+            return self._hold(lifeline, welcome, leash)
         finally:
             with leash, suppress(OSError):
                 leash.shutdown(socket.SHUT_WR)
@@ -144,6 +148,30 @@ class Host:
             shutil.rmtree(scratch, ignore_errors=True)
             self._mark_ready(False)
             self._supervisor = None
+
+    def _hold(self, lifeline: Channel, welcome: Welcome, leash: socket.socket) -> Goodbye | None:
+        """Wait for the end of the stay, and replace a lifeline that is merely reset."""
+        while True:
+            with lifeline.socket:
+                has_ended = leash in select.select([lifeline.socket, leash], [], [])[0]
+                try:
+                    lifeline.allow(0 if self._is_leaving and has_ended else handshake.SECONDS)
+                    return admission.hear(lifeline, Goodbye)
+                except OSError as error:
+                    is_reset = isinstance(error, ConnectionError)  # and not a long silence
+            if not is_reset or (resumed := self._resume(welcome, leash)) is None:
+                return None
+            lifeline = resumed
+
+    def _resume(self, welcome: Welcome, leash: socket.socket) -> Channel | None:
+        """Try for as long as the supervisor lives, which it does only to keep servers."""
+        while not select.select([leash], [], [], FIRST_PAUSE_SECONDS)[0]:
+            with suppress(OSError):
+                lifeline, answer = self._call(Resume(welcome.ticket))
+                if isinstance(answer, Welcome):
+                    return lifeline
+                break
+        return None
 
     def _supervise(
         self, lifeline: Channel, welcome: Welcome, collar: socket.socket, scratch: str
@@ -156,14 +184,14 @@ class Host:
             modules = OwnModules(route.fetch, welcome.own_modules, f"{scratch}/modules")
             sys.meta_path.insert(0, modules)
             supervisor = Supervisor(
-                route.dial_coordinator(None),
+                route.dial_twice(None),
                 scratch,
-                Forks,
+                partial(Forks, drains=True),
                 network=route,
                 workers=self.workers,
                 takes_servers=self.takes_servers,
             )
-            supervisor.board.watch(collar, supervisor.line.close)
+            supervisor.board.watch(collar, supervisor.uplink.close)
             supervisor.serve()
         except ConnectionRefusedError:
             pass  # the coordinator has gone already, and the lifeline will tell how

@@ -1,5 +1,6 @@
 """How the processes of a host that has joined reach the coordinator and the servers over TCP."""
 
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +21,8 @@ RETRY_SECONDS = 0.1
 class Route:
     """A `Network`. A server's address with no host in it is on the coordinator's machine."""
 
+    is_remote = True
+
     def __init__(self, lifeline: Channel, credentials: Credentials, welcome: Welcome) -> None:
         self._coordinator = Address(*lifeline.socket.getpeername()[:2])
         self._here = Address(lifeline.socket.getsockname()[0], 0)
@@ -28,8 +31,17 @@ class Route:
         self._credentials = credentials
         self._ticket = welcome.ticket
 
-    def dial_coordinator(self, id: int | None) -> Link:
+    def dial_coordinator(self, id: int) -> Link:
         return self._call(Attach(self._ticket, id)).link()
+
+    def dial_twice(self, id: int | None) -> tuple[Link, Link]:
+        pair = os.urandom(8)
+        control = self._call(Attach(self._ticket, id, pair)).link()
+        try:
+            return control, self._call(Attach(self._ticket, id, pair, is_bulk=True)).link()
+        except BaseException:
+            control.close()
+            raise
 
     def fetch(self, module: str) -> Sources:
         channel = self._call(Fetch(self._ticket, module))
@@ -46,9 +58,8 @@ class Route:
         host, port = Address.parse(address)
         try:
             return tcp.dial(Address(host or self._coordinator.host, port), self._credentials).link()
-        except (ConnectionResetError, BrokenPipeError) as error:
-            # Made to give way in a crowd. If the server is dead, the next call is refused.
-            raise TimeoutError from error
+        except tcp.Unreachable as error:
+            raise ConnectionError(f"{address} does not answer") from error
 
     def _call(self, note: Attach | Fetch) -> Channel:
         deadline = time.monotonic() + BUSY_SECONDS

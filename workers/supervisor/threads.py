@@ -1,5 +1,6 @@
 """Workers and servers as threads, for `workers=0`. A thread can be asked, but not forced."""
 
+import importlib
 import os
 import socket
 import sys
@@ -11,7 +12,7 @@ from contextlib import suppress
 from workers.birth import Birth
 from workers.server.loop import Server
 from workers.supervisor.loop import Supervisor
-from workers.wire.messages import Spawn
+from workers.wire.messages import Configure, Spawn
 from workers.worker.loop import Worker
 
 
@@ -21,8 +22,9 @@ class Threads:
         self._births: dict[int, Birth] = {}
         self._workers: dict[int, Worker] = {}
 
-    def configure(self, env: dict[str, str], workers: int) -> None:
-        pass  # the environment is the user's own
+    def configure(self, config: Configure, workers: int) -> None:
+        for module in config.preload:  # The environment is the user's own, and stays as it is.
+            importlib.import_module(module)
 
     def launch(self, birth: Birth, spawn: Spawn) -> int:
         self._births[birth.id] = birth
@@ -40,13 +42,16 @@ class Threads:
             with suppress(OSError):
                 birth.to_coordinator.shutdown(socket.SHUT_RD)
 
+    def is_stopped(self, id: int) -> bool:
+        return False
+
     def peek(self, id: int, answer: Callable[[str], object]) -> None:
         worker = self._workers.get(id)
         frame = sys._current_frames().get(worker.thread) if worker else None
         lines = reversed(traceback.format_stack(frame)) if frame else None
         answer("Stack (most recent call first):\n" + "".join(lines) if lines else "")
 
-    def look(self, now: float) -> None:
+    def look(self) -> None:
         pass
 
     def close(self) -> None:

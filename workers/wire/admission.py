@@ -2,7 +2,8 @@
 
 A host calls with `Join` and gets a ticket. That connection is its *lifeline*: it stays idle,
 so the two kernels can watch over it even while a process is paused, and it ends the host's stay,
-with a `Goodbye` unless the host is to call again. Its processes call with the ticket.
+with a `Goodbye` unless the host is to call again. Its processes call with the ticket. A lifeline
+that is reset is replaced with `Resume`.
 
 Fields go by name here, so that ends of different versions can still tell each other so.
 """
@@ -41,6 +42,13 @@ class Join(Note):
     host: str
     versions: Versions
     label: str = ""  # by which whoever started the host knows it
+    previous: bytes = b""  # the ticket of its last stay, of which nothing is left
+
+
+class Resume(Note):
+    """The answer is a `Welcome`, or a `Goodbye` if that stay is over."""
+
+    ticket: bytes
 
 
 class Welcome(Note):
@@ -61,6 +69,8 @@ class Attach(Note):
 
     ticket: bytes
     id: int | None
+    pair: bytes = b""  # if it has two connections: the same in both
+    is_bulk: bool = False
 
 
 class Fetch(Note):
@@ -76,7 +86,7 @@ class Sources(Note):
     problem: str = ""
 
 
-_DECODER = msgspec.msgpack.Decoder(Join | Welcome | Goodbye | Attach | Fetch | Sources)
+_DECODER = msgspec.msgpack.Decoder(Join | Resume | Welcome | Goodbye | Attach | Fetch | Sources)
 
 
 def say(channel: Channel, note: Note) -> None:

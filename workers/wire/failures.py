@@ -18,13 +18,15 @@ MAX_PICKLE_BYTES = 4 * 2**20
 
 def capture(error: BaseException, origin: str = "", depth: int = 1) -> Failure:
     """`origin` says where the error was raised, and becomes a note on it."""
-    failure = Failure(type(error).__qualname__, _text(error), _pickled(error), origin=origin)
+    kind = encodable(type(error).__qualname__)
+    failure = Failure(kind, _text(error), _pickled(error), origin=encodable(origin))
     if (frames := error.__traceback__) is not None:
         from tblib import Traceback
 
         for _ in range(sum(1 for _ in traceback.walk_tb(frames)) - MAX_FRAMES):
             frames = frames.tb_next or frames
-        failure.frames = Traceback(frames).as_dict()
+        # Pickled, since a file's name need not be text that a message can carry.
+        failure.frames = pickle.dumps(Traceback(frames).as_dict())
     if depth < MAX_CHAIN:
         if error.__cause__ is not None:
             failure.cause = capture(error.__cause__, depth=depth + 1)
@@ -45,7 +47,7 @@ def rebuild(failure: Failure) -> Exception:
         from tblib import Traceback
 
         # Python underlines the wrong columns in these, but without a `tb_lasti` IPython hangs.
-        error.with_traceback(Traceback.from_dict(failure.frames).as_traceback())
+        error.with_traceback(Traceback.from_dict(pickle.loads(failure.frames)).as_traceback())
     if failure.cause is not None:
         assign(error, "__cause__", rebuild(failure.cause))
     if failure.context is not None:
@@ -59,9 +61,13 @@ def summary(failure: Failure) -> str:
     return f"{failure.kind}: {failure.text}" if failure.text else failure.kind
 
 
+def encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
 def _text(error: BaseException) -> str:
     try:
-        return str(error)[:MAX_TEXT].encode(errors="backslashreplace").decode()
+        return encodable(str(error)[:MAX_TEXT])
     except Exception:
         return "(its __str__ failed)"
 

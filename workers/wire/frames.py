@@ -16,7 +16,7 @@ import msgspec
 from workers.wire import memory
 from workers.wire.memory import Block
 from workers.wire.messages import MAX_MESSAGE_BYTES, Message
-from workers.wire.segments import Descriptor
+from workers.wire.segments import LOST, Descriptor
 
 MAX_ENVELOPE_BYTES = 64 * 2**20  # anything large travels in blocks
 # The last two: a size that is within the limits may still be more than this machine can hold.
@@ -73,6 +73,7 @@ class FrameReader:
         self._partial = bytearray()
         self._unfilled: deque[memoryview] = deque()
         self._incomplete: list[Message] = []
+        self._has_missed = False
 
     def gap(self) -> memoryview | None:
         """Where the next bytes belong if that is inside a block. Call `filled` afterwards."""
@@ -108,6 +109,9 @@ class FrameReader:
                     message = self._decode(rest[_LENGTH.size : size])
                 except UNDECODABLE as error:
                     raise BadFrame(f"a frame is not a message: {error}") from error
+                if self._has_missed:
+                    self._has_missed = False
+                    self.descriptors.popleft()
                 (self._incomplete if self._unfilled else messages).append(message)
             rest = rest[size:]
         return messages
@@ -135,5 +139,8 @@ class FrameReader:
 
     def _descriptor(self) -> int:
         if not self.descriptors:
-            raise BadFrame("a descriptor did not arrive; raise `ulimit -n` if it is low")
+            raise BadFrame("a descriptor did not arrive")
+        if self.descriptors[0] == LOST:  # It stands for all the rest of this frame's.
+            self._has_missed = True
+            return LOST
         return self.descriptors.popleft()

@@ -8,10 +8,12 @@ from contextlib import suppress
 
 from workers.wire.frames import BadFrame, FrameReader, FrameWriter
 from workers.wire.messages import Message
+from workers.wire.segments import LOST
 
 _READ_BYTES = 64 * 1024
 _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * 16)  # a message has one block; this is ample
 _CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
+_TRUNCATED = int(socket.MSG_CTRUNC)
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -53,7 +55,7 @@ class Link:
                 return
             except OSError:
                 sent = len(chunk)
-                self._hang_up()
+                self.hang_up()
             self.backlog_bytes -= sent
             if sent == len(chunk):
                 backlog.popleft()
@@ -76,7 +78,8 @@ class Link:
         self._backlog.clear()
         self.backlog_bytes = 0
         while self._reader.descriptors:
-            os.close(self._reader.descriptors.pop())
+            if (fd := self._reader.descriptors.pop()) != LOST:
+                os.close(fd)
 
     def _write(self, chunk: bytes | memoryview, fds: list[int]) -> int:
         if fds:
@@ -94,12 +97,16 @@ class Link:
     def _read(self) -> bytes:
         if not self.is_local:
             return self.socket.recv(_READ_BYTES)
-        data, ancillary, _, _ = self.socket.recvmsg(_READ_BYTES, _ANCILLARY_BYTES, _CLOSE_ON_EXEC)
+        data, ancillary, flags, _ = self.socket.recvmsg(
+            _READ_BYTES, _ANCILLARY_BYTES, _CLOSE_ON_EXEC
+        )
         for _, _, fds in ancillary:
             self._reader.descriptors.extend(array("i", fds))
+        if flags & _TRUNCATED:  # The kernel had no free descriptor for some of them.
+            self._reader.descriptors.append(LOST)
         return data
 
-    def _hang_up(self) -> None:
-        # A frame with a hole in it must be the last that the peer reads.
+    def hang_up(self) -> None:
+        """Send no more. A frame with a hole in it must be the last that the peer reads."""
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)

@@ -1,8 +1,10 @@
 """Blocks: the large buffers that travel beside a message, in shared memory where they can."""
 
+import errno
 import mmap
 from collections.abc import Sequence
 
+from workers import limits
 from workers.wire import segments
 from workers.wire.segments import Segment
 
@@ -72,8 +74,18 @@ def copied_block(pieces: Sequence[memoryview], *, shared: bool, pooled: bool) ->
 
 
 def received_block(fd: int, size: int) -> Block:
-    is_crowded = segments.are_too_many_open()
-    view, segment = segments.borrow(fd, size)
-    if is_crowded:
-        return copied_block([view], shared=False, pooled=False)
-    return Block(size, [view], segment)
+    if fd == segments.LOST:
+        return _LostBlock(size)
+    if segments.has_room_for(fd):
+        view, segment = segments.borrow(fd, size)
+        return Block(size, [view], segment)
+    block = private_block(size)
+    segments.read_out(fd, block.view())
+    return block
+
+
+class _LostBlock(Block):
+    """Its message is whole, so only the one value fails, where it is read."""
+
+    def view(self) -> memoryview:
+        raise OSError(errno.EMFILE, f"a large value was lost on arrival: {limits.out_of_files()}")

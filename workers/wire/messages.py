@@ -5,7 +5,6 @@ cannot be taken for one from a replacement.
 """
 
 from enum import IntEnum
-from typing import Any
 
 from msgspec import Struct
 
@@ -46,7 +45,7 @@ class Failure(Struct, eq=False):
     kind: str
     text: str
     pickled: bytes | None = None
-    frames: dict[str, Any] | None = None
+    frames: bytes | None = None
     cause: "Failure | None" = None
     context: "Failure | None" = None
     origin: str = ""
@@ -66,6 +65,8 @@ class Configure(Message):
     heartbeat_timeout: float
     workers: int  # in all, for a host that takes any number to share its cores among
     gpus_per_worker: float | None = None
+    server_grace: float = 0.0
+    defers_preload: bool = False  # each process imports the modules itself, after the fork
 
 
 class Spawn(Message):
@@ -74,6 +75,7 @@ class Spawn(Message):
     env: dict[str, str]
     workers: int
     seat: int = 0  # the lowest number that no other worker on the host has
+    label: str = ""  # for its output
 
 
 class Recall(Message):
@@ -98,7 +100,7 @@ class Store(Message):
 
 
 class Forget(Message):
-    """The user dropped this handle. Also sent to workers and servers."""
+    """The user dropped this handle. Also sent to workers."""
 
     handle: int
 
@@ -113,6 +115,9 @@ class Offer(Message):
     workers: int | None
     takes_servers: bool
     failure: Failure | None = None
+    is_remote: bool = False  # its connections can break while it lives, and it then dials again
+    servers: list[int] = []  # those that it still has, when it has dialled again
+    unforkable: str | None = None  # a preloaded module that has started native threads
 
 
 class Heartbeat(Message):
@@ -155,8 +160,22 @@ class Exited(Message):
     last_words: str
 
 
-class Output(Message):
+class Timing(Message):
+    """The closure's `timeout` starts again, or stops, as the time since was not the closure's."""
+
+    worker: int
+    batch: int
+    is_running: bool
+
+
+class Flushed(Message):
+    """Follows the last output of a process that has exited."""
+
     id: int
+
+
+class Output(Message):
+    label: str
     is_error: bool
     lines: bytes
 
@@ -332,6 +351,7 @@ class Stamp(Struct, array_like=True):
     closure: int | None
     position: int
     is_idempotent: bool = False  # fenced like any write, but a retry applies it again
+    fingerprint: int = 0  # of the small arguments
 
 
 class Request(Message):
@@ -350,6 +370,10 @@ class Invoke(Request):
 class Create(Request):
     handle: int
     recipe: Payload
+
+
+class Drop(Request):
+    handle: int
 
 
 class Capture(Request):
@@ -377,12 +401,19 @@ class Fence(Message):
     run: int
     generation: int
     banned: list[int]
+    is_greeting: bool = False  # the first on its connection
 
 
 class Settled(Message):
     """These closures will not be retried, so their writes need not be remembered."""
 
     closures: list[int]
+
+
+class Received(Message):
+    """The replies to all requests before this one have arrived, and need not be kept."""
+
+    below: int
 
 
 # Coordinator to supervisor, for people to read
@@ -418,3 +449,8 @@ class Reply(Message):
     value: Payload | None = None
     failure: Failure | None = None
     warning: str | None = None
+
+
+# These may be large, or must stay in order with those that may. Between machines they have a
+# connection of their own, so that a cancel or a fence never waits behind them.
+BULK = (Store, Forget, Request, Reply, Received, Output, Flushed)

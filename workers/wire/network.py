@@ -13,26 +13,36 @@ from workers.wire.switchboard import Switchboard
 
 
 class Network(Protocol):
-    def dial_coordinator(self, id: int) -> Link | None:
-        """A new process's own link, or None if it inherits one from its supervisor."""
+    is_remote: bool  # if not, each process inherits its link to the coordinator
+
+    def dial_coordinator(self, id: int) -> Link:
+        """A worker's link."""
+
+    def dial_twice(self, id: int | None) -> tuple[Link, Link]:
+        """The control and bulk links of a server, or with None of the supervisor."""
 
     def listen(self, board: Switchboard, admit: Callable[[Link], object]) -> str:
         """Have `board` call `admit` for each caller who proves the token; return the address."""
 
     def dial(self, address: str) -> Link:
-        """Connect to a server, or raise OSError."""
+        """Connect to a server. Raises TimeoutError if it is there but busy, or another OSError."""
 
 
 class OneMachine:
     """Unix sockets, with a token that only this supervisor's children know."""
+
+    is_remote = False
 
     def __init__(self, scratch: str) -> None:
         self._token = os.urandom(32)
         # Linux has names outside the file system, which nobody needs to clean up.
         self._prefix = "\0coordinator-" if sys.platform == "linux" else f"{scratch}/"
 
-    def dial_coordinator(self, id: int) -> None:
-        return None
+    def dial_coordinator(self, id: int) -> Link:
+        raise ConnectionError("on one machine, links to the coordinator are inherited")
+
+    def dial_twice(self, id: int | None) -> tuple[Link, Link]:
+        raise ConnectionError("on one machine, links to the coordinator are inherited")
 
     def listen(self, board: Switchboard, admit: Callable[[Link], object]) -> str:
         address = self._prefix + os.urandom(8).hex()

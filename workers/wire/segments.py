@@ -12,12 +12,16 @@ import mmap
 import os
 import threading
 import weakref
+from contextlib import suppress
 
+from workers import limits
 from workers.wire.copying import copy
 
 MAX_OPEN_SEGMENTS = 128  # each takes descriptors; beyond this, blocks use private memory
 MAX_POOLED_SEGMENTS = 32  # to send in; as many of other processes' stay mapped
 MAX_POOLED_BYTES = 4 * 2**30
+
+LOST = -1  # in place of a descriptor for which the receiver had no room
 
 _HEADER = mmap.PAGESIZE
 _ON_LOAN, _RETURNED = b"\1", b"\0"
@@ -28,7 +32,8 @@ class Descriptor:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        weakref.finalize(self, os.close, fd).atexit = False
+        if fd != LOST:
+            weakref.finalize(self, os.close, fd).atexit = False
 
 
 class Segment(Descriptor):
@@ -98,8 +103,20 @@ def borrow(fd: int, size: int) -> tuple[memoryview, Segment]:
     return memoryview(loan).cast("B")[:size], segment
 
 
-def are_too_many_open() -> bool:
-    return len(_open) >= MAX_OPEN_SEGMENTS
+def read_out(fd: int, target: memoryview) -> None:
+    """Copy a segment that has arrived, and give it back. A mapping would take a descriptor."""
+    try:
+        done = 0
+        while done < len(target):
+            done += os.preadv(fd, [target[done:]], _HEADER + done) or len(target)
+        if os.pread(fd, 1, 0) == _ON_LOAN:
+            os.pwrite(fd, _RETURNED, 0)
+    finally:
+        os.close(fd)
+
+
+def has_room_for(fd: int) -> bool:
+    return len(_open) < MAX_OPEN_SEGMENTS and not limits.is_near_limit(fd)
 
 
 def empty_pool() -> None:
@@ -113,16 +130,24 @@ def _reuse(size: int) -> Segment | None:
         if segment._fits_and_is_free(size):
             _pool.remove(segment)
             if segment._mapping is None:
-                segment._mapping = segment.map(segment.capacity, mmap.MAP_SHARED)
+                with suppress(OSError):  # It can be written without one.
+                    segment._mapping = segment.map(segment.capacity, mmap.MAP_SHARED)
             return segment
     return None
 
 
 def _create(size: int, pooled: bool) -> Segment | None:
-    if are_too_many_open() or not hasattr(os, "memfd_create"):
+    if not hasattr(os, "memfd_create"):
+        return None
+    try:
+        fd = os.memfd_create("coordinator")
+    except OSError:
+        return None
+    if not has_room_for(fd):
+        os.close(fd)
         return None
     capacity = size + size // 8  # slack for the next, slightly larger, value; free until touched
-    segment = Segment(os.memfd_create("coordinator"), capacity, is_pooled=pooled)
+    segment = Segment(fd, capacity, is_pooled=pooled)
     os.ftruncate(segment.fd, _HEADER + capacity)
     return segment
 

@@ -115,9 +115,11 @@ class Switchboard:
         """The jobs that are ready, for the caller to run."""
         return [key.data for key, _ in self._selector.select(timeout)]
 
-    def serve(self, timeout: float | None) -> None:
-        for job in self.wait(timeout):
+    def serve(self, timeout: float | None) -> bool:
+        """Run the jobs that are ready. False if there were none."""
+        for job in (jobs := self.wait(timeout)):
             job()
+        return bool(jobs)
 
     def run_posted(self) -> None:
         # Only those here now, so that a busy poster cannot starve the links.

@@ -15,6 +15,10 @@ _KEEPALIVE_IDLE = getattr(socket, "TCP_KEEPIDLE", 0x10)  # macOS has another nam
 _MAX_PROBES, _MAX_PROBE_INTERVAL = 10, 32767
 
 
+class Unreachable(TimeoutError):
+    """The machine did not answer. A process that is only busy times out in the handshake."""
+
+
 class Address(NamedTuple):
     host: str  # empty: every interface
     port: int
@@ -60,7 +64,10 @@ def listen(address: Address) -> socket.socket:
 
 
 def dial(address: Address, credentials: Credentials) -> handshake.Channel:
-    sock = socket.create_connection(address, handshake.SECONDS)
+    try:
+        sock = socket.create_connection(address, handshake.SECONDS)
+    except TimeoutError:
+        raise Unreachable("timed out") from None
     try:
         if sock.getsockname() == sock.getpeername():  # TCP allows it, if nobody has the port yet
             raise ConnectionRefusedError("nobody listens there")

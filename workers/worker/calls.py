@@ -1,25 +1,25 @@
-"""A worker's calls to the servers."""
+"""A worker's calls to hosted objects: whose they are, how they are numbered, and their outcome."""
 
-import inspect
 import itertools
-import threading
-from collections.abc import Coroutine, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from workers.cancellation import raise_if_cancelled
 from workers.errors import Interrupted
-from workers.hosted import Call, Hosted, Remote
-from workers.modes import drive
+from workers.hosted import Access, Call, Hosted, Remote
 from workers.variable import Layout, Variable
 from workers.wire.failures import rebuild
-from workers.wire.link import Link, LinkClosed
-from workers.wire.messages import Directory, Invoke, Reply, Stamp
-from workers.wire.serialization import Buffers, pack, unpack
+from workers.wire.messages import Stamp, Warn
+from workers.wire.serialization import unpack
+from workers.worker.attempts import Attempt
 from workers.worker.context import is_upstream
 from workers.worker.residents import Resident
 
 if TYPE_CHECKING:
     from workers.worker.loop import Worker
+
+# A fingerprint covers this many items of a container, this deep, and strings up to this length.
+FINGERPRINT_ITEMS, FINGERPRINT_DEPTH, FINGERPRINT_LENGTH = 8, 3, 256
 
 
 class HostedObject(Resident):
@@ -27,7 +27,7 @@ class HostedObject(Resident):
         self._remote = remote
 
     def get(self) -> Hosted:
-        return Hosted(self.worker.servers, self.handle, self._remote)
+        return Hosted(WorkerCaller(self.worker), self.handle, self._remote)
 
 
 class HostedVariable(Resident):
@@ -35,138 +35,81 @@ class HostedVariable(Resident):
         self._layout = layout
 
     def get(self) -> Variable:
-        return Variable(self.worker.servers, self.handle, self._layout)
+        return Variable(WorkerCaller(self.worker), self.handle, self._layout)
 
 
-class ServerCalls:
-    """Interrupts are held throughout a call. A cancel may give up on a read, but a write is
-    seen through, so that nothing is still writing when the closure counts as stopped.
-    """
+class WorkerCaller:
+    """The `Caller` behind one handle. It remembers the attempt that was given the handle."""
 
     def __init__(self, worker: "Worker") -> None:
         self._worker = worker
-        self._directory: dict[int, tuple[int, str]] = {}
-        self._links: dict[int, Link] = {}  # by the server's id
-        self._numbers = itertools.count()
-        self._system = worker.birth.system
-        self._lock = self._system.lock()
-        self._is_disowned = False
+        self._holder = worker.owner()
 
-    def update(self, directory: Directory) -> None:
-        self._directory = directory.servers
+    def call(self, calls: Sequence[Call], finish: Callable[[list[Any]], Any]) -> Any:
+        # Writes are numbered here, in the order of the code. The threads that carry an async
+        # closure's calls would number them differently on each attempt.
+        worker = self._worker
+        owner = worker.owner(self._holder)
+        stamps = [self._stamp(call, owner) for call in calls]
+        name = calls[0].name if calls and worker.gate.coroutine else ""
+        return worker.blocking(self._complete, calls, stamps, owner, finish, name=name)
 
-    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        running = self._worker.gate.coroutine
-        if running is None or threading.get_ident() != self._worker.thread:
-            return drive(coroutine)
-        awaitable = self._offload(coroutine)
-        # For Python's "never awaited" warning.
-        awaitable.__qualname__ = coroutine.__qualname__  # type: ignore[attr-defined]
-        return awaitable
-
-    async def call(self, calls: Sequence[Call]) -> list[Any]:
-        if self._is_disowned:
-            raise RuntimeError("a handle does not work in a process that a closure has forked")
-        with self._worker.gate.hold(), self._lock:
-            replies = self._exchange(calls)
+    def _complete(
+        self,
+        calls: Sequence[Call],
+        stamps: list[Stamp | None],
+        owner: Attempt | None,
+        finish: Callable[[list[Any]], Any],
+    ) -> Any:
+        worker = self._worker
+        with worker.gate.hold():
+            replies = worker.servers.exchange(calls, stamps, owner)
             values = [unpack(reply.value) for reply in replies if reply.value is not None]
+            for reply in replies:
+                if reply.warning is not None:
+                    worker.mailbox.send(Warn(reply.warning))
         for reply in replies:
             if reply.failure is not None:
                 raise rebuild(reply.failure)
         if len(values) < len(replies):
-            self._worker.gate.spend()
+            if owner is not None and not owner.has_ended:
+                worker.gate.spend()
             raise Interrupted("the closure was cancelled during a call to a server")
-        return values
+        return finish(values)
 
-    def close(self) -> None:
-        while self._links:
-            self._links.popitem()[1].close()
-
-    def disown(self) -> None:
-        self.close()
-        self._is_disowned = True
-
-    async def _offload(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        try:
-            return await self._system.offload(self._drive_on_thread, coroutine)
-        finally:
-            if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
-                coroutine.close()  # a cancel came first, which is no cause for a warning
-
-    def _drive_on_thread(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        with self._worker.visiting():
-            return drive(coroutine)
-
-    def _exchange(self, calls: Sequence[Call]) -> list[Reply]:
-        """One reply for each call. An empty one means that the closure is cancelled."""
-        writes = any(call.writes for call in calls)
-        routes = [self._connect(call.remote) for call in calls]
-        invokes = [self._invoke(call, link) for call, (_, link) in zip(calls, routes, strict=True)]
-        for invoke, (_, link) in zip(invokes, routes, strict=True):
-            link.send(invoke)
-        replies: dict[int, Reply] = {}  # answers to abandoned reads land here too, unread
-        for call, invoke, (server, link) in zip(calls, invokes, routes, strict=True):
-            while invoke.number not in replies:
-                if self._await_more(call.remote, server, link, replies) or writes:
-                    continue
-                raise_if_cancelled()
-                if self._worker.gate.wants_out():
-                    replies[invoke.number] = Reply(invoke.number)
-        return [replies[invoke.number] for invoke in invokes]
-
-    def _await_more(
-        self, remote: Remote, server: int, link: Link, replies: dict[int, Reply]
-    ) -> bool:
-        """Wait a little for the server. False if it has been silent."""
-        if not self._system.wait_for(link, self._worker.PATIENCE):
-            self._worker.mailbox.poll()
-            if self._directory.get(remote.server, (None,))[0] != server:
-                raise remote.lost()
-            return False
-        try:
-            link.flush()
-            for reply in link.receive() or ():
-                assert isinstance(reply, Reply)
-                replies[reply.number] = reply
-        except LinkClosed:
-            self._links.pop(server).close()
-            raise remote.lost() from None
-        return True
-
-    def _connect(self, remote: Remote) -> tuple[int, Link]:
-        while remote.server in self._directory:
-            server, address = self._directory[remote.server]
-            if server in self._links:
-                return server, self._links[server]
-            for gone in self._links.keys() - {id for id, _ in self._directory.values()}:
-                self._links.pop(gone).close()
-            try:
-                self._links[server] = link = self._worker.birth.network.dial(address)
-                link.socket.setblocking(False)
-            except TimeoutError:  # busy in a long method, unless the coordinator says otherwise
-                self._worker.mailbox.poll()
-            except OSError as error:
-                raise remote.lost() from error
-        raise remote.lost()
-
-    def _invoke(self, call: Call, link: Link) -> Invoke:
-        # Only a write is sure to have left before the call returns.
-        buffers = Buffers.BORROW if call.writes and not link.is_local else Buffers.COPY
-        arguments = pack(call.arguments, buffers)
-        stamp = self._stamp(call) if call.writes else None
-        return Invoke(next(self._numbers), call.remote.handle, call.method, arguments, stamp)
-
-    def _stamp(self, call: Call) -> Stamp:
-        worker = self._worker
+    def _stamp(self, call: Call, owner: Attempt | None) -> Stamp | None:
+        if (access := call.access) is Access.READ:
+            return None
         if is_upstream.get():
             raise RuntimeError(
                 f"a dataset's function cannot write to {call.remote.name!r}, as it is run again "
                 "whenever its shard moves. Write in the closure, or mark the method @read_only."
             )
-        if (context := worker.current()) is None:
-            return Stamp(worker.start.run, worker.birth.id, 0, None, 0)
-        position = context._writes[call.remote.handle]
-        context._writes[call.remote.handle] += 1
-        return Stamp(
-            worker.start.run, worker.birth.id, worker.run.generation, context._closure, position
-        )
+        run, worker = self._worker.start.run, self._worker.birth.id
+        if owner is None:
+            return Stamp(run, worker, 0, None, 0)
+        generation = owner.run.generation
+        if access is Access.IDEMPOTENT:
+            return Stamp(run, worker, generation, owner.closure, 0, is_idempotent=True)
+        position = next(owner.writes[call.remote.handle])
+        return Stamp(run, worker, generation, owner.closure, position, False, _fingerprint(call))
+
+
+def _fingerprint(call: Call) -> int:
+    """A checksum of the small arguments. Arrays are left out: a retry's gradient may differ."""
+    return zlib.crc32(ascii([*_small_parts(call.arguments, FINGERPRINT_DEPTH)]).encode())
+
+
+def _small_parts(value: Any, depth: int) -> Iterator[object]:
+    kind = type(value)
+    if kind in (tuple, list, dict):
+        if depth and value:
+            for item in itertools.islice(
+                value.values() if kind is dict else value, FINGERPRINT_ITEMS
+            ):
+                yield from _small_parts(item, depth - 1)
+    elif kind is str or kind is int:
+        if (len(value) if kind is str else value.bit_length()) <= FINGERPRINT_LENGTH:
+            yield value
+    elif kind in (float, bool):
+        yield value

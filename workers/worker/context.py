@@ -1,7 +1,6 @@
 """`current()`: what a closure can know and ask for."""
 
 import threading
-from collections import defaultdict
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -9,12 +8,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from workers.cancellation import CancellationManager
+from workers.worker.attempts import Attempt
 from workers.worker.talk import Talk
 
 if TYPE_CHECKING:
     import numpy
 
-    from workers.worker.datasets import Records
     from workers.worker.loop import Worker
     from workers.worker.temporaries import Temporaries
 
@@ -30,23 +29,16 @@ class WorkerInfo:
 class Context:
     """One attempt of one closure."""
 
-    def __init__(self, worker: "Worker", ticket: int, closure: int, attempt: int) -> None:
+    def __init__(self, worker: "Worker", attempt: Attempt) -> None:
         self.worker: WorkerInfo = worker.info
-        self.attempt: int = attempt  # 0, and one more after each lost worker
+        self.attempt: int = attempt.number  # 0, and one more after each lost worker
         self._worker = worker
-        self._ticket = ticket
-        self._closure = closure
-        self._writes: defaultdict[int, int] = defaultdict(int)
-        self._records: dict[int, Records] = {}
+        self._attempt = attempt
 
     @property
     def cancellation(self) -> CancellationManager:
         """Cancelled when this attempt is, shielded or not."""
-        # Made on demand; `setdefault` is atomic against the signal handler.
-        manager: CancellationManager = vars(self).get("_manager") or vars(self).setdefault(
-            "_manager", CancellationManager()
-        )
-        return manager
+        return self._attempt.cancellation
 
     def shield(self) -> AbstractContextManager[None]:
         """Put off `Interrupted` until the block ends. The kill after `grace` is not put off."""
@@ -56,18 +48,21 @@ class Context:
     def temporaries(self) -> "Temporaries":
         from workers.worker.temporaries import Temporaries
 
-        return Temporaries(f"{self._worker.birth.scratch}/{self._ticket}", self._worker.gate)
+        self._attempt.require_running("this context")
+        path = f"{self._worker.birth.scratch}/{self._attempt.ticket}"
+        self._attempt.temporaries = temporaries = Temporaries(path, self._worker.gate)
+        return temporaries
 
     @cached_property
     def rng(self) -> "numpy.random.Generator":
         """Random numbers of this closure's own, the same on every attempt."""
         import numpy
 
-        return numpy.random.default_rng([self._worker.run.seed, self._closure])
+        return numpy.random.default_rng([self._attempt.run.seed, self._attempt.closure])
 
     def report(self, value: object) -> None:
         """Send a small value, such as a loss, to whoever reads `reports` of this closure."""
-        self._talk.report(self._closure, value)
+        self._talk.report(value)
 
     # In a gang. In an `async def`, the three collectives are awaited.
 
@@ -83,14 +78,14 @@ class Context:
         self, value: Any, op: Literal["sum", "mean", "prod", "min", "max"] = "sum"
     ) -> Any:
         """Combine every member's number or array, or each one in a list, tuple or dict."""
-        return self._worker.servers.run(self._talk.all_reduce(value, op))
+        return self._worker.blocking(self._talk.all_reduce, value, op)
 
     def broadcast(self, value: Any = None, root: int = 0) -> Any:
         """The value that the member of rank `root` passed."""
-        return self._worker.servers.run(self._talk.broadcast(value, root))
+        return self._worker.blocking(self._talk.broadcast, value, root)
 
     def barrier(self) -> Any:
-        return self._worker.servers.run(self._talk.barrier())
+        return self._worker.blocking(self._talk.barrier)
 
     @cached_property
     def rendezvous(self) -> str:
@@ -103,18 +98,14 @@ class Context:
 
     def take(self, name: str) -> Any:
         """Wait for a feed. In an `async def`, this is awaited."""
-        return self._worker.servers.run(self._talk.take(name))
+        return self._worker.blocking(self._talk.take, name)
 
     def give(self, name: str, value: Any) -> None:
         self._talk.give(name, value)
 
     @cached_property
     def _talk(self) -> Talk:
-        return Talk(self._worker, self)
-
-    def _end(self) -> None:
-        if "temporaries" in vars(self):
-            self.temporaries._end()
+        return Talk(self._worker, self._attempt)
 
 
 class _Here(threading.local):
@@ -130,9 +121,10 @@ is_upstream: ContextVar[bool] = ContextVar("is_upstream", default=False)
 
 def current() -> Context:
     """The running closure's context."""
-    if here.worker is None or (context := here.worker.current()) is None:
+    if here.worker is None or (attempt := here.worker.owner()) is None:
         raise RuntimeError(
             "current() works only inside a closure; `setup` and `per_worker` functions get "
             "the worker as their argument"
         )
+    context: Context = attempt.context
     return context

@@ -1,6 +1,5 @@
 """Reading a dataset's shards on a worker."""
 
-import itertools
 import queue
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from workers.errors import Interrupted
 from workers.handover import Handover
 from workers.wire.messages import Lease, Reading
+from workers.worker.attempts import Attempt
 from workers.worker.context import here, is_upstream
 from workers.worker.residents import Resident
 
@@ -38,10 +37,10 @@ class DatasetReader(Resident):
         self._cursors: dict[int, Cursor] = {}
 
     def get(self) -> "Records":
-        context = self.worker.current()
-        assert context is not None
+        attempt = self.worker.current()
+        assert attempt is not None
         (lease,) = (lease for lease in self.worker.run.leases if lease.dataset == self.handle)
-        records = context._records[self.handle] = Records(self.worker, self._cursor(lease))
+        records = attempt.records[self.handle] = Records(self.worker, attempt, self._cursor(lease))
         return records
 
     def close(self) -> None:
@@ -84,7 +83,8 @@ class Cursor:
         self._position = position
         return True
 
-    def ask(self) -> None:
+    def ask(self, asker: Attempt) -> None:
+        self._asker = asker
         if not self._is_fetching:
             self._is_fetching = True
             self._wanted.put(self._position)
@@ -131,7 +131,15 @@ class Cursor:
             try:
                 if records is None:
                     records = iter(make(self.shard))
-                record = next(itertools.islice(records, position - passed, None), _END)
+                for _ in range(position - passed):
+                    # Skipping forward is our recovery, and no part of the closure's `timeout`.
+                    worker.restart_timeout(self._asker)
+                    if next(records, _END) is _END:
+                        break
+                else:
+                    if position > passed:
+                        worker.restart_timeout(self._asker)
+                    record = next(records, _END)
             except BaseException as raised:
                 error = raised
             passed = position + 1
@@ -144,11 +152,11 @@ class Cursor:
 class Records:
     """What a closure gets for a dataset: an iterator over the shard that it has leased."""
 
-    def __init__(self, worker: "Worker", cursor: Cursor) -> None:
+    def __init__(self, worker: "Worker", attempt: Attempt, cursor: Cursor) -> None:
         self.shard = cursor.shard
         self._worker = worker
         self._cursor = cursor
-        self._context = worker.current()
+        self._attempt = attempt
         self._reading = Reading(taken=0, exhausted=False)
         self._lock = worker.birth.system.lock()
 
@@ -173,6 +181,11 @@ class Records:
             raise StopAsyncIteration
         return record
 
+    def _final_reading(self) -> Reading:
+        """Once the attempt has ended. A thread of its may be in the middle of taking a record."""
+        with self._lock:
+            return self._reading
+
     def _require_one(self) -> None:
         """Before the closure begins. If it found the shard empty itself, it might still write or
         fail, and its run on the next shard would then have its writes taken for repeats.
@@ -189,7 +202,7 @@ class Records:
 
     def _ask(self) -> None:
         with self._turn():
-            self._cursor.ask()
+            self._cursor.ask(self._attempt)
 
     def _take(self) -> Any:
         with self._turn():
@@ -200,7 +213,6 @@ class Records:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        if self._worker.current() is not self._context:
-            raise Interrupted("this iterator belongs to an attempt that has ended")
         with self._worker.gate.hold(), self._lock:
+            self._attempt.require_running("this iterator")
             yield

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pickle import dumps, loads
 from types import CoroutineType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from workers import gpus
 from workers.birth import Birth
@@ -32,11 +32,12 @@ from workers.wire.messages import (
     Stop,
 )
 from workers.wire.serialization import Buffers, pack, unpack
-from workers.worker.calls import ServerCalls
+from workers.worker.attempts import Attempt, Strays, inherited
 from workers.worker.context import Context, WorkerInfo, here
 from workers.worker.gate import Gate
 from workers.worker.mailbox import Mailbox
 from workers.worker.residents import Broken, BuildFailed, Resident
+from workers.worker.servers import ServerConnections
 from workers.worker.talk import Inbox
 
 T = TypeVar("T")
@@ -55,9 +56,9 @@ class Worker:
         self.birth = birth
         self.thread = threading.get_ident()
         self.gate = Gate(birth.slate, self._announce_cancel)
-        self.mailbox = Mailbox(birth.coordinator_link(), birth.system)
+        self.mailbox = Mailbox(birth.coordinator_links()[0], birth.system)
         self.to_supervisor = Link(birth.to_supervisor)
-        self.servers = ServerCalls(self)
+        self.servers = ServerConnections(self)
         self.residents: dict[int, Resident] = {}
         self.inbox = Inbox()
         self.mailbox.urgent[Deliver] = self.inbox.put
@@ -65,7 +66,9 @@ class Worker:
         self._now = birth.system.now
         self._pid = os.getpid()
         self._ticket = 0  # of the closure in hand, from its unpickling to its clean-up
-        self._context: Context | None = None  # made only if the closure needs one
+        self._attempt: Attempt | None = None
+        self._strays = Strays()
+        self._making = threading.RLock()  # a signal's handler may ask for the attempt too
 
     def serve(self) -> None:
         with self.visiting(), suppress(LinkClosed):
@@ -85,12 +88,41 @@ class Worker:
                 self._forget(handle)
         self.servers.close()
 
-    def current(self) -> Context | None:
-        if self._context is None and (claimed := self._ticket):
-            closure, attempt, _, _ = self.run.calls[claimed - ticket(self.run.batch, 0)]
-            self._context = Context(self, claimed, closure, attempt)
+    def current(self) -> Attempt | None:
+        """The attempt that is running, if one is."""
+        if self._attempt is None and self._ticket:
+            with self._making:
+                if self._attempt is None and (claimed := self._ticket):
+                    closure, number, _, _ = self.run.calls[claimed - ticket(self.run.batch, 0)]
+                    attempt = Attempt(self.run, claimed, closure, number)
+                    attempt.context, self._attempt = Context(self, attempt), attempt
             self._announce_cancel()
-        return self._context
+        return self._attempt
+
+    def owner(self, holder: Attempt | None = None) -> Attempt | None:
+        """The attempt for which the calling thread works. `holder` was given the handle in use."""
+        if threading.get_ident() == self.thread:
+            return self.current()
+        return inherited.get() or holder or self._strays.owner() or self.current()
+
+    def blocking(self, work: Callable[..., Any], *args: Any, name: str = "") -> Any:
+        """The result of `work`. An `async def` closure gets something to await instead."""
+        if self.gate.coroutine is None or threading.get_ident() != self.thread:
+            return work(*args)
+
+        def visit() -> Any:
+            with self.visiting():
+                return work(*args)
+
+        async def offloaded() -> Any:
+            return await self.birth.system.offload(visit)
+
+        offloaded.__qualname__ = name or work.__name__  # for Python's "never awaited" warning
+        return offloaded()
+
+    def restart_timeout(self, attempt: Attempt | None) -> None:
+        if attempt is not None and not attempt.has_ended:
+            self.birth.slate.restart_timeout()
 
     def check_cancelled(self) -> None:
         """For waits, which a cancel must end even where no signal can: with `workers=0`."""
@@ -146,6 +178,7 @@ class Worker:
     def _answer(self, run: Run) -> None:
         self.run, began = run, self._now()
         ran = Ran([], 0.0)
+        self._strays.begin_batch()
         self.birth.slate.begin(run.batch, run.watched)
         try:
             self._run_batch(run, ran)
@@ -188,12 +221,12 @@ class Worker:
             gate.ticket = claimed
             if words[INTERRUPT] == claimed:
                 gate.check()
-            if self._context is not None:
-                for records in self._context._records.values():
+            if self._attempt is not None:
+                for records in self._attempt.records.values():
                     records._require_one()
             result = fn(*args, **kwargs) if kwargs else fn(*args)
             if type(result) is CoroutineType:
-                result = self.birth.system.run_coroutine(result, gate, self.start.async_backend)
+                result = self._await(result)
             gate.ticket = 0
 
             if type(result) in _SMALL or (type(result) is int and result.bit_length() < 64):
@@ -201,31 +234,46 @@ class Worker:
             else:
                 value = self._pack(result)
             # A value on the slate could overtake the closure's reports, which take the link.
-            has_talked = self._context is not None and self._end_attempt(ran)
+            has_talked = self._attempt is not None and self._end_attempt(ran)
             values.append(value)
             if has_talked or type(value) is not bytes:
                 return
 
+    def _await(self, coroutine: "CoroutineType[Any, Any, Any]") -> Any:
+        token = inherited.set(self.current())
+        try:
+            return self.birth.system.run_coroutine(coroutine, self.gate, self.start.async_backend)
+        finally:
+            inherited.reset(token)
+
     def _pack(self, result: object) -> Payload:
         # Clean-up comes between packing and sending, and may take the result's memory away.
-        borrow = not self.mailbox.link.is_local and self._context is None
+        cleans_up = self._attempt is not None and self._attempt.temporaries is not None
+        borrow = not (self.mailbox.link.is_local or cleans_up)
         return pack(result, Buffers.BORROW if borrow else Buffers.COPY)
 
     def _end_attempt(self, ran: Ran) -> bool:
         """Release what the attempt held. Returns whether it has talked to the coordinator."""
         self._exit_if_forked()
-        context, self._context, self._ticket = self._context, None, 0
-        if context is not None:
-            if self.run.leases:
-                unread = Reading(0, exhausted=False)
-                found = [context._records.get(lease.dataset) for lease in self.run.leases]
-                ran.readings = [records._reading if records else unread for records in found]
-            context._end()
-        return context is not None and "_talk" in vars(context)
+        with self._making:
+            attempt, self._attempt, self._ticket = self._attempt, None, 0
+        if attempt is None:
+            return False
+        attempt.has_ended = True
+        self.servers.finish_write()
+        if self.run.leases:
+            unread = Reading(0, exhausted=False)
+            found = [attempt.records.get(lease.dataset) for lease in self.run.leases]
+            ran.readings = [records._final_reading() if records else unread for records in found]
+        if attempt.temporaries is not None:
+            attempt.temporaries._end()
+        return attempt.has_talked
 
     def _explain(self, error: BaseException, ran: Ran) -> None:
         was_cancelled = self._ticket == self.birth.slate.words[INTERRUPT]
         try:
+            if (attempt := self.current()) is not None:
+                self._strays.leave_with(attempt)
             self._end_attempt(ran)
         except Exception:
             traceback.print_exc()
@@ -254,9 +302,9 @@ class Worker:
             ran.is_poisoned = gpus.is_poisoned()
 
     def _announce_cancel(self) -> None:
-        context = self._context
-        if context is not None and context._ticket == self.birth.slate.words[INTERRUPT]:
-            context.cancellation.start_cancel()
+        attempt = self._attempt
+        if attempt is not None and attempt.ticket == self.birth.slate.words[INTERRUPT]:
+            attempt.cancellation.start_cancel()
 
     def _exit_if_forked(self) -> None:
         if os.getpid() != self._pid:  # a closure forked, and the child returned from it

@@ -7,6 +7,7 @@ from typing import Any
 from workers.system import REAL, System
 from workers.wire.link import Link
 from workers.wire.messages import Message
+from workers.worker.attempts import Attempt
 
 
 class Mailbox:
@@ -19,8 +20,11 @@ class Mailbox:
         self._reading, self._writing = system.lock(), system.lock()
         self._system = system
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, sender: Attempt | None = None) -> None:
         with self._writing:
+            # Checked under the lock, so that nothing of an attempt's follows its result.
+            if sender is not None:
+                sender.require_running("this context")
             self.link.send(message)
 
     def next(self) -> Message:

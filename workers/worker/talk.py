@@ -20,6 +20,7 @@ from workers.wire.messages import (
     Terms,
 )
 from workers.wire.serialization import Buffers, dumps, pack, unpack
+from workers.worker.attempts import Attempt
 
 if TYPE_CHECKING:
     from workers.worker.loop import Worker
@@ -61,12 +62,12 @@ class Inbox:
 
 
 class Talk:
-    """One attempt's side. The coroutines block in place, as `Worker.servers.run` expects."""
+    """One attempt's side."""
 
-    def __init__(self, worker: "Worker", context: object) -> None:
+    def __init__(self, worker: "Worker", attempt: Attempt) -> None:
         self._worker = worker
-        self._run = worker.run
-        self._context = context
+        self._run = attempt.run
+        self._attempt = attempt
         self._taken: set[str] = set()
         self._given: set[str] = set()
 
@@ -76,7 +77,7 @@ class Talk:
             raise RuntimeError("this closure is not in a gang; start it with `gang`")
         return self._run.role
 
-    async def all_reduce(self, value: Any, op: str) -> Any:
+    def all_reduce(self, value: Any, op: str) -> Any:
         if op not in _OPERATIONS:
             raise ValueError(f"`op` must be one of {', '.join(_OPERATIONS)}, not {op!r}")
         call = f"all_reduce({_form(value)}, op={op!r})"
@@ -85,12 +86,12 @@ class Talk:
         total = [_combine(values, op)] if values else []
         return self._meet(call, total)[0]
 
-    async def broadcast(self, value: Any, root: int) -> Any:
+    def broadcast(self, value: Any, root: int) -> Any:
         if root not in range(self.seat.size):
             raise ValueError(f"`root` must be a rank below {self.seat.size}, not {root!r}")
         return self._meet(f"broadcast(root={root})", [value] * (self.seat.rank == root))[0]
 
-    async def barrier(self) -> None:
+    def barrier(self) -> None:
         self._meet("barrier()", [])
 
     def rendezvous(self) -> str:
@@ -99,7 +100,7 @@ class Talk:
         address: str = self._meet("rendezvous", [] if self.seat.rank else [self._free_address()])[0]
         return address
 
-    async def take(self, name: str) -> Any:
+    def take(self, name: str) -> Any:
         check_unused(name, self._terms.feeds, self._taken, "feed")
         self._taken.add(name)
         if not self._worker.inbox.box(self._run.batch, name):
@@ -115,13 +116,13 @@ class Talk:
         self._given.add(name)
         self._send(Give(name, payload))
 
-    def report(self, closure: int, value: Any) -> None:
+    def report(self, value: Any) -> None:
         if len(data := dumps(value)) > MAX_REPORT_BYTES:
             raise ValueError(
                 f"a report may take {MAX_REPORT_BYTES:,} bytes, and this one takes {len(data):,}; "
                 "return large values, or write them to a hosted object"
             )
-        self._send(Report(closure, data))
+        self._send(Report(self._attempt.closure, data))
 
     @property
     def _terms(self) -> Terms:
@@ -143,9 +144,8 @@ class Talk:
 
     def _send(self, message: Message) -> None:
         with self._worker.gate.hold():
-            if self._worker.current() is not self._context:
-                raise Interrupted("this context belongs to an attempt that has ended")
-            self._worker.mailbox.send(message)
+            self._attempt.has_talked = True
+            self._worker.mailbox.send(message, self._attempt)
 
     def _receive(self, name: str | None) -> Deliver:
         worker = self._worker
@@ -155,7 +155,7 @@ class Talk:
                 worker.mailbox.poll(worker.PATIENCE)
             worker.check_cancelled()
             # Shielded or not: what a cancelled closure waits for will never come.
-            if not box and (worker.gate.is_cancelled or worker.current() is not self._context):
+            if not box and (worker.gate.is_cancelled or self._attempt.has_ended):
                 raise Interrupted
         return box.popleft()
 
