@@ -74,6 +74,8 @@ BOUNDS = {
     "One message": "workers.wire.frames:MAX_MESSAGE_BYTES,MAX_ENVELOPE_BYTES",
     "Replies": "workers.server.ledger:MAX_REMEMBERED_BYTES,MAX_WRITES",
     "Steps in a row": "coordinator.api.streams:MAX_IDLE_STEPS",
+    "Workers, servers": "coordinator.api.checks:MAX_COUNT",
+    "The names": "coordinator.api.checks:MAX_TEXT",
     "One report": "workers.worker.talk:MAX_REPORT_BYTES",
     "Unread reports": "coordinator.core.talk:MAX_REPORTS",
     "A remote exception": "workers.wire.failures:MAX_CHAIN,MAX_FRAMES,MAX_TEXT,MAX_PICKLE_BYTES",

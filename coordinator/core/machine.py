@@ -204,9 +204,10 @@ class Machine:
             self.abandon()
 
     def _tick(self, now: float) -> None:
-        self.effects.deadline = now + TICK_SECONDS
-        self.effects.is_due(self._abandon_at, now)
         limit = self.settings.heartbeat_timeout
+        # A pause of this process counts against others up to the next tick, so ticks are frequent.
+        self.effects.deadline = now + min(TICK_SECONDS, limit / 5, self.settings.server_timeout / 5)
+        self.effects.is_due(self._abandon_at, now)
         for host in [*self.fleet.hosts.values(), *self.fleet.absent.values()]:
             if self.effects.is_due(host.last_heard + limit, now):
                 self._lose_host(host, f"was on a host that was silent for {limit:g} s", now)
@@ -300,8 +301,8 @@ class Machine:
                 servers.place_again(server)
             elif host.id not in fleet.absent:
                 servers.lose(server, cause)
-        for id in sorted(host.processes & fleet.workers.keys()):
-            self.losses.out_of_reach(fleet.workers[id], cause, now)
+        for worker in [each for each in fleet.workers.values() if each.host is host]:
+            self.losses.out_of_reach(worker, cause, now)
 
     def _close_servers(self) -> None:
         for server in list(self.servers.by_id.values()):

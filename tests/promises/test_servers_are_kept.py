@@ -32,6 +32,8 @@ def test_a_lost_worker_does_not_wait_behind_every_caller(start, flag):
     c.fetch(c.gang(12, lambda tally: tally.read(), tally))  # Every worker is now connected.
     values = [c.schedule(lambda tally: tally.add(0.25, began), tally) for _ in range(12)]
     began.wait()
+    began.clear()
+    began.wait()  # The second call has begun, and ten more are waiting behind it.
     os.kill(workers[0].pid, signal.SIGKILL)
     assert sorted(c.fetch(values)) == list(range(1, 13))
 

@@ -28,6 +28,10 @@ class Tally:
         time.sleep(0.004)
         return self.add(*write)
 
+    def long_add(self, *write):
+        time.sleep(0.2)  # Three of these in a row outlast `server_timeout`.
+        return self.add(*write)
+
     @read_only
     def read(self):
         return self.total
@@ -129,7 +133,7 @@ async def _perform(style, steps, tallies, data=None, witness=None):
                 case "shield":
                     with context.shield():
                         await style.sleep(argument)
-                case "add" | "slow_add":
+                case "add" | "slow_add" | "long_add":
                     write = getattr(tallies[argument], step)
                     result = await style.result(write(number, nth, generation))
                 case "read":

@@ -2,6 +2,7 @@
 
 import math
 import random
+import warnings
 from collections import Counter
 from contextlib import aclosing, suppress
 from types import SimpleNamespace
@@ -37,7 +38,10 @@ def simulate(seed):
     program = Program(seed)
     closures.referee = referee = program.referee
     try:
-        trio.run(program.run, clock=trio.testing.MockClock(autojump_threshold=0))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "host .* is set aside|.* there is no worker")
+            warnings.filterwarnings("error", "a retried closure")
+            trio.run(program.run, clock=trio.testing.MockClock(autojump_threshold=0))
         referee.check_closed()
     except Exception as error:
         cause = error
@@ -82,6 +86,7 @@ class Program:
             grace=random.choice([0.005, 0.03]),
             heartbeat_timeout=HEARTBEAT_TIMEOUT,
             server_timeout=SERVER_TIMEOUT,
+            server_grace=0.05,
             start_timeout=START_TIMEOUT,
             top=False,
         ) as self.c:
@@ -100,7 +105,8 @@ class Program:
                     tasks.cancel_scope.cancel()
                 if not closes_in_storm:
                     await self._make_progress()
-            referee.require(not patience.cancelled_caught, "no progress after the faults stopped")
+            if patience.cancelled_caught:
+                referee.require(False, f"no progress after the faults: {self.c.statistics()}")
             await self.c.aclose()
         self._check_results()
 
@@ -111,15 +117,18 @@ class Program:
             await trio.sleep(random.expovariate(1 / 0.03))
             if c._session.queue.is_closed:
                 return
-            match random.randrange(5):
+            match random.randrange(6):
                 case 0:
                     c.cancellation_manager.start_cancel()
                     self._unexcused.clear()
                 case 1:
                     await self.resize()
-                case 2:
+                case 2 if not self.referee.resets_servers:  # Together they outlast a host's wait.
                     self.counts["stall"] += 1
                     self.referee.stall(random.uniform(0, 2 * HEARTBEAT_TIMEOUT))
+                case 3:
+                    self.counts["pause"] += 1
+                    self.referee.pause(random.uniform(0, 2 * SERVER_TIMEOUT))
                 case _:
                     await self.cancel()
 
@@ -136,6 +145,14 @@ class Program:
             options = self._options() if self.random.random() < 0.2 else {}
             steps = self._steps(options) if self.random.random() < 0.2 else ()
             await self._schedule(closures.plain, steps, options)
+
+    async def crowd(self):
+        """Every worker calls one server, and the last must wait beyond `server_timeout`."""
+        if self.random.random() < 0.3:
+            self._workers = 4
+            self.c.resize(4)
+            for _ in range(4):
+                await self._schedule(closures.plain, (("long_add", 0),), {})
 
     async def gang(self, is_calm=False):
         random, size = self.random, self.random.randint(1, self._workers)
@@ -254,7 +271,7 @@ class Program:
     ACTIONS = (
         *(schedule, schedule, schedule, burst, burst, gang, gang, epoch, map, partial_run),
         *(join, join, fetch, fetch, cancel, cancel_all, resize, sleep, read_past_the_end, share),
-        *(reports, checkpoint),
+        *(reports, checkpoint, crowd),
     )
 
     async def _attempt(self, action):

@@ -40,7 +40,7 @@ class Referee(SimulatedCluster):
         self.replies = {}  # by closure and step
         self.records = {}
         self.cancelled = set()  # closures, at the program's wish
-        self.may_lose_servers = False
+        self.may_lose_servers = self.resets_servers = False
         self._unsettled = {}  # each with the generation in which it was scheduled
         self._outcomes = {}
 
@@ -173,7 +173,7 @@ class Referee(SimulatedCluster):
         ):
             size = len(self.gangs.get(number, ()))
             match step:
-                case "add" | "slow_add":
+                case "add" | "slow_add" | "long_add":
                     expected = self.replies.get(
                         (number, nth), gave if self.may_lose_servers else "a write"
                     )

@@ -52,7 +52,7 @@ QUICK = ("generation check", "fence against old generations", "write de-duplicat
 )
 def test_random_programs_keep_the_promises_under_random_faults(seeds):
     counts = [simulate(seed).counts for seed in seeds]
-    did = ("gang", "epoch", "reports", "restored", "writes", "retried", "cancelled")
+    did = ("gang", "epoch", "reports", "restored", "writes", "retried", "cancelled", "pause")
     for met in (*did, "Boom", "WorkerCrashed"):
         assert any(each[met] for each in counts), f"no run met {met}"
 

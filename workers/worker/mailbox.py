@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from workers.errors import Interrupted
 from workers.system import REAL, System
-from workers.wire.link import Link
+from workers.wire.link import Link, LinkClosed
 from workers.wire.messages import Message
 from workers.worker.attempts import Attempt
 
@@ -39,6 +40,9 @@ class Mailbox:
             try:
                 if self._system.wait_for(self.link, seconds):
                     self._read()
+            except LinkClosed:
+                self.link.hang_up()  # The coordinator retries the closure, so it must hear no more.
+                raise Interrupted("the worker has lost its coordinator") from None
             finally:
                 self._reading.release()
 
