@@ -23,6 +23,7 @@ lint: $(VENV)/.with-test-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m tests.benchmarks $(ARGS)

@@ -7,9 +7,12 @@ from coordinator import platform_check as platform_check
 
 # isort: split
 from coordinator.api.blocking import Coordinator
+from coordinator.api.partial_runs import PartialRun
 from coordinator.api.values import AsyncRemoteValue, RemoteValue
-from workers.cancellation import CancellationManager
-from workers.errors import (
+from coordinator.core import Statistics
+from coordinator.state.handles import Dataset, PerWorker, Shared
+from workers.common.cancellation import CancellationManager
+from workers.common.errors import (
     CheckpointError,
     ClosureCancelled,
     ClosureTimeout,
@@ -23,28 +26,45 @@ from workers.errors import (
     WorkerCrashed,
     WorkerStartError,
 )
-from workers.hosted import idempotent, read_only
-from workers.worker.context import current
+from workers.common.handles import Shard, WorkerInfo
+from workers.common.hosted import idempotent, read_only
+from workers.common.modes import Async
+from workers.common.variable import Variable
+from workers.worker.context import Context, current
+from workers.worker.datasets import Records
 
 __all__ = [
+    "Async",
     "AsyncCoordinator",
     "AsyncRemoteValue",
     "CancellationManager",
+    "Checkpoint",
     "CheckpointError",
+    "Checkpoints",
     "ClosureCancelled",
     "ClosureTimeout",
+    "Context",
     "Coordinator",
     "CoordinatorClosed",
     "CoordinatorError",
+    "Dataset",
     "EndOfData",
     "Interrupted",
     "ListeningCluster",
+    "PartialRun",
+    "PerWorker",
     "RayCluster",
+    "Records",
     "RemoteError",
     "RemoteValue",
     "SerializationError",
     "ServerLost",
+    "Shard",
+    "Shared",
+    "Statistics",
+    "Variable",
     "WorkerCrashed",
+    "WorkerInfo",
     "WorkerStartError",
     "current",
     "idempotent",
@@ -59,12 +79,16 @@ for _member in map(globals().get, __all__):
 
 if TYPE_CHECKING:
     from coordinator.api.awaiting import AsyncCoordinator, open_coordinator
+    from coordinator.checkpoints.folder import Checkpoint
+    from coordinator.checkpoints.handle import Checkpoints
     from coordinator.clusters.listening import ListeningCluster
     from coordinator.clusters.ray import RayCluster
 else:
     # Workers import this package too, and need none of these.
     _LAZY = {
         "AsyncCoordinator": "api.awaiting",
+        "Checkpoint": "checkpoints.folder",
+        "Checkpoints": "checkpoints.handle",
         "ListeningCluster": "clusters.listening",
         "RayCluster": "clusters.ray",
         "open_coordinator": "api.awaiting",

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from coordinator.api.base import BaseCoordinator
+from coordinator.api.base import BaseCoordinator, session_of
+from coordinator.api.futures import Futures
 from coordinator.extras import require
-from workers.errors import CoordinatorError
+from coordinator.scheduling.options import check_options
+from workers.common.errors import CoordinatorError
 
 require("joblib", __name__, "joblib")
 
@@ -25,23 +27,24 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     supports_retrieve_callback = True
 
     def __init__(
-        self, coordinator: BaseCoordinator, *, timeout: float | None = None, retries: int = 3
+        self, coordinator: BaseCoordinator[Any], *, timeout: float | None = None, retries: int = 3
     ) -> None:
         super().__init__()
         if not isinstance(coordinator, BaseCoordinator):
             raise TypeError(f"`Backend` takes an open coordinator, not {coordinator!r}")
-        self._executor = coordinator.executor(timeout=timeout, retries=retries, name="joblib")
+        options = check_options(timeout, retries, isolate=True, name="joblib")
+        self._futures = Futures(session_of(coordinator).closures, options)
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
             raise ValueError("`n_jobs` cannot be 0; -1 means every worker")
         if n_jobs is None or n_jobs == -1:
             # Told 1, joblib would run the calls in this process and not on the one worker.
-            return max(self._executor._max_workers, 2)
-        return n_jobs if n_jobs > 0 else max(self._executor._max_workers + 1 + n_jobs, 1)
+            return max(self._futures.workers(), 2)
+        return n_jobs if n_jobs > 0 else max(self._futures.workers() + 1 + n_jobs, 1)
 
     def configure(self, n_jobs: int | None = -1, parallel: object = None, **_: object) -> int:
-        self._executor._check_can_wait()
+        self._futures.check_can_wait()
         self.parallel = parallel
         return self.effective_n_jobs(n_jobs)
 
@@ -50,7 +53,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     ) -> Future[Any]:
         future: Future[Any]
         try:
-            future = self._executor.submit(func)
+            future = self._futures.submit(func, (), None)
         except (CoordinatorError, ValueError) as error:
             # joblib submits from callbacks too, and would wait for ever if one of them raised.
             future = Future()
@@ -63,7 +66,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         return future.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        self._executor._interrupt()
+        self._futures.interrupt()
 
     def terminate(self) -> None:
         self.reset_batch_stats()

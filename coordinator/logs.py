@@ -24,7 +24,7 @@ def _to_record(wrapped: Any, method: str, event: Any) -> tuple[Any, Any]:
 
 @functools.cache
 def _structured() -> Any:
-    import structlog  # slow to import, and most runs log nothing
+    import structlog  # It is slow to import, and most runs log nothing.
 
     return structlog.wrap_logger(
         logger, [_to_record], wrapper_class=structlog.stdlib.BoundLogger, context_class=dict

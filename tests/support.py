@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 import coordinator
+from coordinator.core.effects import Topic
 
 PATIENCE = 60  # seconds; only a test that is failing ever waits this long
 ROOT = Path(__file__).parent.parent
@@ -130,3 +131,9 @@ def die_once():
     """In a closure: kill the worker, unless this is a retry."""
     if coordinator.current().attempt == 0:
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def waiting_calls(c):
+    """How many calls are waiting on the queue. No public name tells a test that."""
+    runtime = c._session.runtime
+    return runtime.read(lambda: len(runtime._watchers._by_topic.get(Topic.PHASE, ())))

@@ -64,38 +64,43 @@ def test_relative_links_resolve():
     assert not broken
 
 
-# For each row of the fixed bounds, the constants behind its figures, in order.
+# For each row of the fixed bounds, the constants behind its figures, in order. A module is named
+# by the end of its path.
 BOUNDS = {
-    "Lost workers that use no retry": "coordinator.core.losses:MAX_EXCUSED",
-    "Failed starts": "coordinator.core.fleet:START_TRIES,FIRST_BACKOFF",
-    "A batch": """workers.wire.messages:MAX_BATCH coordinator.core.queue:BATCH_BYTES
-        workers.slate:CAPACITY coordinator.core.dispatch:BATCH_SECONDS""",
+    "Lost workers that use no retry": "losses:MAX_EXCUSED",
+    "Failed starts": "staffing:START_TRIES,FIRST_BACKOFF",
+    "A batch": """protocol.worker:MAX_BATCH backlog:BATCH_BYTES process.progress:CAPACITY
+        dispatch:BATCH_SECONDS""",
     "How far `map`": "",
-    "One message": "workers.wire.frames:MAX_MESSAGE_BYTES,MAX_ENVELOPE_BYTES",
-    "Replies": "workers.server.ledger:MAX_REMEMBERED_BYTES,MAX_WRITES",
-    "Steps in a row": "coordinator.api.streams:MAX_IDLE_STEPS",
-    "Workers, servers": "coordinator.api.checks:MAX_COUNT",
-    "The names": "coordinator.api.checks:MAX_TEXT",
-    "One report": "workers.worker.talk:MAX_REPORT_BYTES",
-    "Unread reports": "coordinator.core.talk:MAX_REPORTS",
-    "A remote exception": "workers.wire.failures:MAX_CHAIN,MAX_FRAMES,MAX_TEXT,MAX_PICKLE_BYTES",
-    "Shared memory": "workers.wire.segments:MAX_OPEN_SEGMENTS,MAX_POOLED_SEGMENTS,MAX_POOLED_BYTES",
-    "Workers' output": """workers.supervisor.pipes:READ_BYTES
-        workers.supervisor.forks:MAX_OUTPUT_BACKLOG""",
-    "A supervisor's clean-up": "coordinator.clusters.local:EXIT_SECONDS",
-    "The handshake": "workers.wire.handshake:SECONDS,MAX_PENDING",
-    "Silence": "workers.wire.tcp:SILENCE_SECONDS",
-    "A host's wait": "workers.supervisor.route:BUSY_SECONDS",
-    "One of your modules": "coordinator.clusters.sources:MAX_BYTES,MAX_ENTRIES",
-    "An object store's": "coordinator.checkpoints.lease:EXPIRE_SECONDS",
-    "Reads of a checkpoint": "coordinator.checkpoints.folder:LOAD_ATTEMPTS",
-    "Diagnostics": """coordinator.observing.diagnostics:MAX_PROBES,MAX_PROBE_BYTES
-        workers.diagnostics.examiner:MAX_TEXT""",
-    "A trace": "coordinator.observing.trace:MAX_BACKLOG,CLOSE_SECONDS",
-    "`coordinator top`": "coordinator.observing.top:MAX_VIEWERS",
-    "The metrics port": "coordinator.observing.metrics:MAX_CONNECTIONS",
+    "One message": "frames:MAX_MESSAGE_BYTES,MAX_ENVELOPE_BYTES",
+    "Replies": "ledger:MAX_REMEMBERED_BYTES,MAX_WRITES",
+    "Steps in a row": "streams:MAX_IDLE_STEPS",
+    "Workers, servers": "checks:MAX_COUNT",
+    "The names": "checks:MAX_TEXT",
+    "One report": "channel:MAX_REPORT_BYTES",
+    "Unread reports": "dispatch:MAX_REPORTS",
+    "A remote exception": "failures:MAX_CHAIN,MAX_FRAMES,MAX_TEXT,MAX_PICKLE_BYTES",
+    "Shared memory": "segments:MAX_OPEN_SEGMENTS,MAX_POOLED_SEGMENTS,MAX_POOLED_BYTES",
+    "Workers' output": "pipes:READ_BYTES forks:MAX_OUTPUT_BACKLOG",
+    "A supervisor's clean-up": "clusters.local:EXIT_SECONDS",
+    "The handshake": "handshake:SECONDS,MAX_PENDING",
+    "Silence": "tcp:SILENCE_SECONDS",
+    "A host's wait": "route:BUSY_SECONDS",
+    "One of your modules": "sources:MAX_BYTES,MAX_ENTRIES",
+    "An object store's": "lock:EXPIRE_SECONDS",
+    "Reads of a checkpoint": "folder:LOAD_ATTEMPTS",
+    "Diagnostics": "observing.diagnostics:MAX_PROBES,MAX_PROBE_BYTES prober:MAX_TEXT",
+    "A trace": "trace:MAX_BACKLOG,CLOSE_SECONDS",
+    "`coordinator top`": "observing.top:MAX_VIEWERS",
+    "The metrics port": "metrics:MAX_CONNECTIONS",
 }
 UNITS = {"": 1, "ms": 0.001, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+
+
+def full_name(module):
+    pattern = f"**/{module.replace('.', '/')}.py"
+    (path,) = [*ROOT.glob(f"coordinator/{pattern}"), *ROOT.glob(f"workers/{pattern}")]
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts)
 
 
 def bounds(table):
@@ -118,6 +123,8 @@ def test_the_stated_defaults_are_the_real_ones():
 def test_the_stated_fixed_bounds_are_the_real_ones():
     for (what, stated), (start, constants) in zip(bounds(1), BOUNDS.items(), strict=True):
         groups = [group.split(":") for group in constants.split()]
-        names = [f"{module}:{name}" for module, names in groups for name in names.split(",")]
+        names = [
+            f"{full_name(module)}:{name}" for module, names in groups for name in names.split(",")
+        ]
         assert what.startswith(start)
         assert stated == list(map(pkgutil.resolve_name, names)), what

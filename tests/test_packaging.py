@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.examples.test_digits import run_example
 from tests.support import ROOT, run
-from tests.training.test_digits import run_example
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 

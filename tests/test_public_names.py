@@ -9,7 +9,7 @@ import pytest
 
 import coordinator
 import coordinator.testing
-from coordinator.testing.processes import Host, Process
+from coordinator.testing.targets import Host, Process
 from tests.support import ROOT
 
 SHARED = """as_completed cancel_all cancellation_manager checkpoints dataset diagnostics done epoch
@@ -20,7 +20,9 @@ MEMBERS = {
     "coordinator": """AsyncCoordinator AsyncRemoteValue CancellationManager CheckpointError
         ClosureCancelled ClosureTimeout Coordinator CoordinatorClosed CoordinatorError EndOfData
         Interrupted ListeningCluster RayCluster RemoteError RemoteValue SerializationError
-        ServerLost WorkerCrashed WorkerStartError current idempotent open_coordinator read_only""",
+        ServerLost WorkerCrashed WorkerStartError current idempotent open_coordinator read_only
+        Async Checkpoint Checkpoints Context Dataset PartialRun PerWorker Records Shard Shared
+        Statistics Variable WorkerInfo""",
     "Coordinator": f"{SHARED} close",
     "AsyncCoordinator": f"{SHARED} aclose",
     "RemoteValue": "cancel done fetch",

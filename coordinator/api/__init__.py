@@ -1,1 +1,1 @@
-"""What users call. `session` has each behaviour; `blocking` and `awaiting` are its two faces."""
+"""What users call. `blocking` and `awaiting` are two thin faces over the same coroutines."""

@@ -1,6 +1,7 @@
 """`open_coordinator`, for trio and asyncio."""
 
 import inspect
+import itertools
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
@@ -9,26 +10,26 @@ import anyio.abc
 import sniffio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from coordinator.api import checks, streams
-from coordinator.api.base import BaseCoordinator, Keywords, ScheduleOptions
-from coordinator.api.checks import DEFAULT_OPTIONS
-from coordinator.api.handles import Shared
-from coordinator.api.modes import Awaiting
-from coordinator.api.partial import PartialRun
-from coordinator.api.streams import AsyncStream, Completions
-from coordinator.api.together import Reports, start_gang
+from coordinator.api.base import BaseCoordinator, Keywords, session_of
+from coordinator.api.partial_runs import PartialRun
+from coordinator.api.reports import Reports
+from coordinator.api.streams import AsyncStream, Completions, run_epoch
 from coordinator.api.values import AsyncRemoteValue, fetch_all
 from coordinator.observing.diagnostics import Probes, diagnose
+from coordinator.runtime.modes import Awaiting
+from coordinator.scheduling.options import DEFAULT_OPTIONS, ScheduleOptions, check_options
+from coordinator.state.handles import Shared
+from workers.common.modes import Async
+from workers.common.variable import Variable
 from workers.diagnostics.report import HostReport
-from workers.variable import Variable
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-YIELD_EVERY = 256  # a turn of the event loop costs as much as ten calls of `schedule`
+YIELD_EVERY = 256  # A turn of the event loop costs as much as ten calls of `schedule`.
 
 
-class AsyncCoordinator(BaseCoordinator):
+class AsyncCoordinator(BaseCoordinator[Async]):
     """What `open_coordinator` gives. Each method does what `Coordinator`'s does.
 
     Cancelling a call ends only the wait: `schedule` has then queued nothing, `epoch` has
@@ -61,14 +62,14 @@ class AsyncCoordinator(BaseCoordinator):
     async def schedule(
         self, fn: Callable[..., Any], *args: Any, kwargs: Keywords = None, **options: Any
     ) -> AsyncRemoteValue[Any]:
-        session = self._session
-        is_turn = session.queue.scheduled % YIELD_EVERY == YIELD_EVERY - 1
+        closures = self._closures
+        is_turn = next(self._calls) % YIELD_EVERY == 0
         await (checkpoint() if is_turn else checkpoint_if_cancelled())
-        checked = checks.options(**options) if options else DEFAULT_OPTIONS
-        closure = session.prepare(fn, args, kwargs, checked)
-        if not session.runtime.submit(closure):
-            await session.submit(closure)
-        return AsyncRemoteValue(session, closure)
+        checked = check_options(**options) if options else DEFAULT_OPTIONS
+        closure = closures.prepare(fn, args, kwargs, checked)
+        if not closures.try_enqueue(closure):
+            await closures.enqueue_or_discard(closure)
+        return AsyncRemoteValue(closures, closure)
 
     def map(
         self,
@@ -83,7 +84,7 @@ class AsyncCoordinator(BaseCoordinator):
 
     async def join(self, timeout: float | None = None) -> bool:
         await checkpoint()
-        return await self._session.join(timeout)
+        return await self._closures.join(timeout)
 
     @overload
     async def fetch(self, structure: AsyncRemoteValue[T]) -> T: ...
@@ -99,22 +100,24 @@ class AsyncCoordinator(BaseCoordinator):
     def as_completed(
         self, handles: Iterable[AsyncRemoteValue[T]]
     ) -> AsyncStream[AsyncRemoteValue[T]]:
-        return AsyncStream(Completions(self._session, handles))
+        return AsyncStream(Completions(self._closures, handles))
 
     async def cancel_all(self) -> None:
-        await self._session.cancel_all()
+        await self._closures.cancel_all()
         await checkpoint()
 
-    async def share(self, value: T) -> Shared[T]:
-        return await self._share(value)
+    async def share(self, value: T) -> Shared[T, Async]:
+        return await self._session.share(value)
 
     async def host(
         self, cls: type, *args: Any, kwargs: Keywords = None, name: str | None = None
     ) -> Any:
-        return await self._state.host(cls, args, kwargs, name)
+        return await self._session.hosting.host(cls, args, kwargs, name)
 
-    async def variable(self, array: Any, shards: int = 1, name: str | None = None) -> Variable:
-        return await self._state.variable(array, shards, name)
+    async def variable(
+        self, array: Any, shards: int = 1, name: str | None = None
+    ) -> Variable[Async]:
+        return await self._session.hosting.variable(array, shards, name)
 
     async def epoch(
         self,
@@ -123,7 +126,7 @@ class AsyncCoordinator(BaseCoordinator):
         kwargs: Keywords = None,
         **options: Unpack[ScheduleOptions],
     ) -> list[T]:
-        return await streams.epoch(self._session, fn, args, kwargs, checks.options(**options))
+        return await run_epoch(self._closures, fn, args, kwargs, check_options(**options))
 
     async def gang(
         self,
@@ -134,9 +137,9 @@ class AsyncCoordinator(BaseCoordinator):
         kwargs: Keywords = None,
         **options: Unpack[ScheduleOptions],
     ) -> list[AsyncRemoteValue[T]]:
-        session, checked = self._session, checks.options(**options)
-        members = await start_gang(session, n, fn, args, kwargs, checked, rendezvous)
-        return [AsyncRemoteValue(session, member) for member in members]
+        closures, checked = self._closures, check_options(**options)
+        members = await closures.start_gang(n, fn, args, kwargs, checked, rendezvous)
+        return [AsyncRemoteValue(closures, member) for member in members]
 
     async def partial_run(
         self,
@@ -146,19 +149,19 @@ class AsyncCoordinator(BaseCoordinator):
         fetches: Iterable[str],
         kwargs: Keywords = None,
         **options: Unpack[ScheduleOptions],
-    ) -> PartialRun:
+    ) -> PartialRun[Async]:
         return await self._partial_run(fn, args, feeds, fetches, kwargs, options)
 
     def reports(
         self, handles: Iterable[AsyncRemoteValue[T]]
     ) -> AsyncStream[tuple[AsyncRemoteValue[T], Any]]:
-        return AsyncStream(Reports(self._session, handles))
+        return AsyncStream(Reports(self._closures, handles))
 
     async def diagnostics(
         self, probes: Probes | None = None, *, timeout: float = 30.0
     ) -> list[HostReport]:
         await checkpoint()
-        return await diagnose(self._session, probes, timeout)
+        return await diagnose(self._session.waits, probes, timeout)
 
     async def aclose(self) -> None:
         """Cancel what is left and stop every process, even inside a cancelled scope."""
@@ -168,20 +171,20 @@ class AsyncCoordinator(BaseCoordinator):
 
     def _start(self) -> None:
         self._closed = anyio.Event()
+        self._calls = itertools.count(1)
 
     def _native_backend(self) -> str:
         return sniffio.current_async_library()
 
     async def _run_loop(self, task_status: anyio.abc.TaskStatus[None]) -> None:
         try:
-            await self._session.runtime.run(task_status.started)
-            self._session.finish_closing()
+            await self._session.serve(task_status.started)
         finally:
             self._closed.set()
 
 
 def _opening(
-    like: Callable[P, BaseCoordinator],
+    like: Callable[P, BaseCoordinator[Any]],
 ) -> Callable[P, AbstractAsyncContextManager[AsyncCoordinator]]:
     """Gives `open_coordinator` the signature of a class."""
     initialize: Callable[..., None] = BaseCoordinator.__init__
@@ -194,7 +197,7 @@ def _opening(
         await checkpoint()
         coordinator = object.__new__(AsyncCoordinator)
         initialize(coordinator, *args, **options)
-        session, error = coordinator._session, None
+        session, error = session_of(coordinator), None
         async with anyio.create_task_group() as tasks:
             try:
                 with anyio.CancelScope(shield=True):
@@ -203,15 +206,15 @@ def _opening(
                 yield coordinator
                 await session.leave()
             except BaseException as raised:
-                error = raised  # raised outside, or the task group would wrap it
+                error = raised  # It is raised outside, or the task group would wrap it.
             await coordinator.aclose()
         if error is not None:
             try:
                 raise error
             finally:
-                del error  # its traceback holds this frame
+                del error  # Its traceback holds this frame.
 
-    vars(open_coordinator)["__signature__"] = inspect.signature(like)  # for `help`
+    vars(open_coordinator)["__signature__"] = inspect.signature(like)  # `help` shows this.
     return open_coordinator
 
 

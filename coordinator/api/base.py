@@ -5,45 +5,39 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from coordinator.api import checks
-from coordinator.api.handles import Dataset, PerWorker, Shared
-from coordinator.api.modes import Mode
-from coordinator.api.partial import PartialRun, open_run
+from coordinator import checks
+from coordinator.api.partial_runs import PartialRun, open_partial_run
 from coordinator.api.session import Session
-from coordinator.api.state import State
 from coordinator.api.streams import Mapped
-from coordinator.clusters.base import Cluster, random_id
-from coordinator.clusters.local import LocalCluster
-from coordinator.core.settings import Settings
-from coordinator.core.statistics import Statistics
+from coordinator.clusters.base import Cluster, HostProvider, provider_of, random_id
+from coordinator.clusters.local import LocalHost
+from coordinator.core import Settings, Statistics
 from coordinator.extras import require
 from coordinator.observing.views import MetricsTarget, open_views
 from coordinator.runtime.environments import EnvFunction
-from workers.cancellation import CancellationManager
-from workers.wire.messages import Configure
-from workers.wire.serialization import Buffers, pack
-from workers.worker.context import WorkerInfo
+from coordinator.runtime.loop import Runtime
+from coordinator.runtime.modes import Blocking, Mode
+from coordinator.scheduling.options import ScheduleOptions, check_options
+from coordinator.state.handles import Dataset, PerWorker
+from workers.common.cancellation import CancellationManager
+from workers.common.handles import Shard, WorkerInfo
+from workers.common.modes import HasMode, M
+from workers.wire.protocol.supervisor import Configure
+from workers.wire.serialization.payloads import Buffers, pack
 
 if TYPE_CHECKING:
     from coordinator.api.executor import Executor
-    from coordinator.checkpoints.folder import Folder
     from coordinator.checkpoints.handle import Checkpoints
-    from workers.worker.datasets import Shard
 
 T = TypeVar("T")
 Keywords = Mapping[str, Any] | None
 
 
-class ScheduleOptions(TypedDict, total=False):
-    timeout: float | None
-    retries: int
-    isolate: bool
-    name: str | None
-
-
-class BaseCoordinator:
+class BaseCoordinator(HasMode[M]):
     _mode: Mode
 
     def __init__(
@@ -98,7 +92,7 @@ class BaseCoordinator:
         """
         if workers is not None:
             workers = checks.size("workers", workers)
-        cluster, workers = _choose_cluster(cluster, workers)
+        hosts, workers = _choose_hosts(cluster, workers)
         if setup is not None:
             checks.function("setup", setup)
         if async_backend not in (None, "asyncio", "trio"):
@@ -117,8 +111,8 @@ class BaseCoordinator:
             server_timeout=_positive("server_timeout", server_timeout),
             setup=None if setup is None else pack(setup, Buffers.KEEP),
             has_env_function=callable(env),
-            run=random_id(),
-            seed=cluster._default_seed() if seed is None else checks.count("seed", seed) % 2**63,
+            run_id=random_id(),
+            seed=hosts.default_seed() if seed is None else checks.count("seed", seed) % 2**63,
             async_backend=async_backend or self._native_backend(),
             log_level=logging.root.level if logging.root.handlers else 0,
             is_traced=trace is not None,
@@ -133,31 +127,35 @@ class BaseCoordinator:
             _gpus(gpus_per_worker),
             checks.seconds("server_grace", server_grace),
         )
-        with open_views(progress, trace, metrics, top) as hand_over:
-            cluster._open(workers)
-            self._session = Session(self._mode, settings, configure, cluster, _checked(env))
-            hand_over(self._session)
-        self._state = State(self._session)
-        self._folders: dict[str, Folder] = {}
+        with ExitStack() as opened:
+            views = open_views(opened, progress, trace, metrics, top)
+            hosts.open(workers)
+            has_own_thread = isinstance(self._mode, Blocking)
+            runtime = Runtime(settings, configure, hosts.driver, _checked(env), has_own_thread)
+            self._session = Session(runtime, self._mode, hosts)
+            self._closures = self._session.closures
+            for view in views:
+                view.attach(runtime)
+            self._session.on_close.push(opened.pop_all())
         self._start()
 
     @property
     def generation(self) -> int:
         """0 at first, and one more after each cancel-all."""
-        return self._session.queue.generation
+        return self._session.core.generation
 
     @property
     def cancellation_manager(self) -> CancellationManager:
         """This generation's manager. A cancel-all cancels it and then installs a fresh one."""
-        return self._session.queue.cancellation_manager
+        return self._session.runtime.manager
 
     def done(self) -> bool:
         """Whether nothing is queued, running or draining. Raises an unreported error."""
-        return self._session.done()
+        return self._closures.done()
 
     def statistics(self) -> Statistics:
         """A snapshot of the queue, the totals so far, and each worker and server."""
-        return self._session.statistics()
+        return self._session.runtime.read(self._session.core.statistics)
 
     def resize(self, workers: int) -> None:
         """Start workers, or let the last ones go once they have finished what they are running."""
@@ -170,13 +168,13 @@ class BaseCoordinator:
 
         `close(value)` runs when the handle is dropped or the worker is let go.
         """
-        return PerWorker(self._session, make, close)
+        return PerWorker(self._session.resources, make, close)
 
     def dataset(
-        self, make: "Callable[[Shard], Iterable[Any]]", *, shards: int, name: str | None = None
+        self, make: Callable[[Shard], Iterable[Any]], *, shards: int, name: str | None = None
     ) -> Dataset:
         """Data in `shards` parts. `make(shard)` must give the same records for the same shard."""
-        return self._state.dataset(make, shards, name)
+        return self._session.hosting.dataset(make, shards, name)
 
     def checkpoints(
         self,
@@ -184,27 +182,26 @@ class BaseCoordinator:
         keep: int | None = 3,
         *,
         storage_options: dict[str, Any] | None = None,
-    ) -> "Checkpoints":
+    ) -> "Checkpoints[M]":
         """The checkpoints in a folder or at an fsspec URL. `keep=None` never deletes one."""
         from coordinator.checkpoints.folder import Folder
         from coordinator.checkpoints.handle import Checkpoints
 
-        self._session.check_open()
+        session = self._session
+        session.waits.check_open()
         require("checkpoints", "`checkpoints`", "numpy", "safetensors")
-        opened = Folder(path, keep, storage_options)
-        folder = self._folders.setdefault(opened.location, opened)  # it holds this run's claim
-        folder.keep = opened.keep
-        if folder is opened:
-            self._session.on_close.append(folder.close)
-        return Checkpoints(self._session, self._state, folder)
+        folder = session.adopt_folder(Folder(path, keep, storage_options))
+        return Checkpoints(session.closures, session.calls, session.names, folder)
 
     def executor(
         self, *, timeout: float | None = None, retries: int = 3, name: str | None = None
     ) -> "Executor":
         """A `concurrent.futures.Executor` whose calls are isolated closures with these options."""
         from coordinator.api.executor import Executor
+        from coordinator.api.futures import Futures
 
-        return Executor(self._session, checks.options(timeout, retries, isolate=True, name=name))
+        options = check_options(timeout, retries, isolate=True, name=name)
+        return Executor(Futures(self._closures, options))
 
     def _mapped(
         self,
@@ -215,12 +212,12 @@ class BaseCoordinator:
         kwargs: Any,
         options: ScheduleOptions,
     ) -> Mapped:
-        session, checked = self._session, checks.options(**options)
-        session.check_open()
+        closures, checked = self._closures, check_options(**options)
+        closures.waits.check_open()
         checks.function("fn", fn)
         return Mapped(
-            session,
-            lambda item: session.prepare(fn, (item, *args), kwargs, checked),
+            closures,
+            lambda item: closures.prepare(fn, (item, *args), kwargs, checked),
             iter(iterable),
             ordered,
         )
@@ -233,16 +230,12 @@ class BaseCoordinator:
         fetches: Iterable[str],
         kwargs: Any,
         options: ScheduleOptions,
-    ) -> PartialRun:
+    ) -> PartialRun[M]:
         if options.get("retries"):
             raise ValueError("a partial run is never retried; leave out `retries`")
-        checked = checks.options(**{**options, "retries": 0})
-        return await open_run(self._session, fn, args, kwargs, checked, feeds, fetches)
-
-    async def _share(self, value: T) -> Shared[T]:
-        shared: Shared[T] = Shared(self._session)
-        await shared._set(value)
-        return shared
+        checked = check_options(**{**options, "retries": 0})
+        prepare = partial(self._closures.prepare_without_dataset, fn, args, kwargs, checked)
+        return await open_partial_run(self._closures, self._session.packer, prepare, feeds, fetches)
 
     def _start(self) -> None:
         pass
@@ -251,16 +244,20 @@ class BaseCoordinator:
         return "asyncio"
 
 
-def _choose_cluster(cluster: Cluster | None, workers: int | None) -> tuple[Cluster, int | None]:
-    if cluster is None and workers == 0:
-        from coordinator.clusters.in_process import InProcessCluster
+def session_of(coordinator: BaseCoordinator[Any]) -> Session:
+    """For this library's own integrations."""
+    return coordinator._session  # noqa: SLF001
 
-        return InProcessCluster(), 1
-    if cluster is None:
-        cluster = LocalCluster()
-    elif not isinstance(cluster, Cluster):
+
+def _choose_hosts(cluster: Cluster | None, workers: int | None) -> tuple[HostProvider, int | None]:
+    if cluster is None and workers == 0:
+        from coordinator.clusters.in_process import InProcessHost
+
+        return InProcessHost(), 1
+    if not isinstance(cluster, Cluster | None):
         raise TypeError(f"`cluster` must be one of this library's clusters, not {cluster!r}")
-    return cluster, cluster._default_workers() if workers is None else workers
+    hosts = LocalHost() if cluster is None else provider_of(cluster)
+    return hosts, hosts.default_workers() if workers is None else workers
 
 
 def _checked(env: object) -> EnvFunction | None:

@@ -6,25 +6,25 @@ import warnings
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Self, TypeVar, Unpack, overload
 
-from coordinator.api import checks, streams
-from coordinator.api.base import BaseCoordinator, Keywords, ScheduleOptions
-from coordinator.api.checks import DEFAULT_OPTIONS
-from coordinator.api.handles import Shared
-from coordinator.api.modes import Blocking
-from coordinator.api.partial import PartialRun
-from coordinator.api.streams import Completions, Stream
-from coordinator.api.together import Reports, start_gang
+from coordinator.api.base import BaseCoordinator, Keywords
+from coordinator.api.partial_runs import PartialRun
+from coordinator.api.reports import Reports
+from coordinator.api.streams import Completions, Stream, run_epoch
 from coordinator.api.values import RemoteValue, fetch_all
 from coordinator.observing.diagnostics import Probes, diagnose
+from coordinator.runtime.modes import Blocking
+from coordinator.scheduling.options import DEFAULT_OPTIONS, ScheduleOptions, check_options
+from coordinator.state.handles import Shared
+from workers.common.blocking import drive
+from workers.common.modes import Sync
+from workers.common.variable import Variable
 from workers.diagnostics.report import HostReport
-from workers.modes import drive
-from workers.variable import Variable
-from workers.wire.failures import summary
+from workers.wire.serialization.failures import summary
 
 T = TypeVar("T")
 
 
-class Coordinator(BaseCoordinator):
+class Coordinator(BaseCoordinator[Sync]):
     """Runs closures on worker processes. Any thread may use it.
 
     Leaving the `with` block waits for what was scheduled and raises an unreported error.
@@ -66,12 +66,12 @@ class Coordinator(BaseCoordinator):
             isolate: Keep its error on its handle, and cancel nothing else.
             name: For errors and logs; by default the function's name.
         """
-        session = self._session
-        checked = checks.options(**options) if options else DEFAULT_OPTIONS
-        closure = session.prepare(fn, args, kwargs, checked)
-        if not session.runtime.submit(closure):
-            drive(session.submit(closure))
-        return RemoteValue(session, closure)
+        closures = self._closures
+        checked = check_options(**options) if options else DEFAULT_OPTIONS
+        closure = closures.prepare(fn, args, kwargs, checked)
+        if not closures.try_enqueue(closure):
+            drive(closures.enqueue_or_discard(closure))
+        return RemoteValue(closures, closure)
 
     def map(
         self,
@@ -93,7 +93,7 @@ class Coordinator(BaseCoordinator):
 
         If a closure fails, this raises its error once everything else has stopped.
         """
-        return drive(self._session.join(timeout))
+        return drive(self._closures.join(timeout))
 
     @overload
     def fetch(self, structure: RemoteValue[T]) -> T: ...
@@ -112,23 +112,23 @@ class Coordinator(BaseCoordinator):
 
     def as_completed(self, handles: Iterable[RemoteValue[T]]) -> Stream[RemoteValue[T]]:
         """Yield each handle as it settles. Raises the queue's error if there is one."""
-        return Stream(Completions(self._session, handles))
+        return Stream(Completions(self._closures, handles))
 
     def cancel_all(self) -> None:
         """Cancel every closure, wait until all have stopped, and start a new generation."""
-        drive(self._session.cancel_all())
+        drive(self._closures.cancel_all())
 
-    def share(self, value: T) -> Shared[T]:
+    def share(self, value: T) -> Shared[T, Sync]:
         """Send `value` once to each host, however many closures take it."""
-        return drive(self._share(value))
+        return drive(self._session.share(value))
 
     def host(self, cls: type, *args: Any, kwargs: Keywords = None, name: str | None = None) -> Any:
         """Build `cls(*args, **kwargs)` on a server, and return a handle with its methods."""
-        return drive(self._state.host(cls, args, kwargs, name))
+        return drive(self._session.hosting.host(cls, args, kwargs, name))
 
-    def variable(self, array: Any, shards: int = 1, name: str | None = None) -> Variable:
+    def variable(self, array: Any, shards: int = 1, name: str | None = None) -> Variable[Sync]:
         """Host an array, split by rows into `shards` parts."""
-        return drive(self._state.variable(array, shards, name))
+        return drive(self._session.hosting.variable(array, shards, name))
 
     def epoch(
         self,
@@ -138,7 +138,7 @@ class Coordinator(BaseCoordinator):
         **options: Unpack[ScheduleOptions],
     ) -> list[T]:
         """Repeat a closure until its dataset has ended, then start the dataset's next epoch."""
-        return drive(streams.epoch(self._session, fn, args, kwargs, checks.options(**options)))
+        return drive(run_epoch(self._closures, fn, args, kwargs, check_options(**options)))
 
     def gang(
         self,
@@ -155,9 +155,9 @@ class Coordinator(BaseCoordinator):
         loses its worker all are run again. `rendezvous` is for `torch.distributed`, whose own
         ports the token does not guard.
         """
-        session, checked = self._session, checks.options(**options)
-        members = drive(start_gang(session, n, fn, args, kwargs, checked, rendezvous))
-        return [RemoteValue(session, member) for member in members]
+        closures, checked = self._closures, check_options(**options)
+        members = drive(closures.start_gang(n, fn, args, kwargs, checked, rendezvous))
+        return [RemoteValue(closures, member) for member in members]
 
     def partial_run(
         self,
@@ -167,13 +167,13 @@ class Coordinator(BaseCoordinator):
         fetches: Iterable[str],
         kwargs: Keywords = None,
         **options: Unpack[ScheduleOptions],
-    ) -> PartialRun:
+    ) -> PartialRun[Sync]:
         """Start a closure that takes `feeds` and gives `fetches` as it runs. It is not retried."""
         return drive(self._partial_run(fn, args, feeds, fetches, kwargs, options))
 
     def reports(self, handles: Iterable[RemoteValue[T]]) -> Stream[tuple[RemoteValue[T], Any]]:
         """Yield a handle and a value for each `current().report`, until all have settled."""
-        return Stream(Reports(self._session, handles))
+        return Stream(Reports(self._closures, handles))
 
     def diagnostics(
         self, probes: Probes | None = None, *, timeout: float = 30.0
@@ -183,27 +183,27 @@ class Coordinator(BaseCoordinator):
         Each of `probes` is called on each host, in a process of its own, for at most `timeout`
         seconds. One that fails, crashes or hangs shows as "n/a" with the reason.
         """
-        return drive(diagnose(self._session, probes, timeout))
+        return drive(diagnose(self._session.waits, probes, timeout))
 
     def close(self) -> None:
         """Cancel what is left and stop every process. A second Ctrl-C skips the `grace`."""
-        session = self._session
-        if session.is_forked:
+        runtime = self._session.runtime
+        if runtime.is_forked:
             return
-        atexit.unregister(self._close_at_exit)
-        session.start_closing()
+        self._session.start_closing()
         if threading.current_thread() is self._thread:
             return
         try:
             self._closed.wait()
         except KeyboardInterrupt:
-            session.runtime.post(session.machine.abandon)
+            runtime.call_soon(runtime.core.abandon)
             self._closed.wait()
             raise
         self._thread.join()
+        atexit.unregister(self._close_at_exit)
 
     def __enter__(self) -> Self:
-        self._session.check_open()
+        self._session.waits.check_open()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -214,23 +214,22 @@ class Coordinator(BaseCoordinator):
             self.close()
 
     def _start(self) -> None:
-        self._session.runtime.has_own_thread = True
-        self._closed = threading.Event()  # Thread.join is unreliable after a Ctrl-C
+        self._closed = threading.Event()  # `Thread.join` is unreliable after a Ctrl-C.
         self._thread = threading.Thread(target=self._run_loop, name="coordinator", daemon=True)
         self._thread.start()
-        atexit.register(self._close_at_exit)
         try:
+            atexit.register(self._close_at_exit)
             drive(self._session.started())
         except BaseException:
             self.close()
             raise
 
     def _close_at_exit(self) -> None:
-        session, queue = self._session, self._session.queue
-        with session.runtime.lock:
-            error, unsettled = queue.error, queue.queued + queue.inflight
+        runtime, core = self._session.runtime, self._session.core
+        error, unsettled = runtime.read(lambda: (core.error, core.queued + core.inflight))
+        was_open = not (core.is_closed or runtime.is_forked)
         self.close()
-        if (error or unsettled) and not session.is_forked:
+        if was_open and (error or unsettled):
             unfinished = f"{unsettled} closure(s) unfinished"
             lost = f"an unreported {summary(error)}" if error else unfinished
             remedy = "Use the coordinator in a `with` block, or call `join` before the end."
@@ -240,7 +239,6 @@ class Coordinator(BaseCoordinator):
         try:
             import anyio
 
-            anyio.run(self._session.runtime.run, backend="trio")
-            self._session.finish_closing()
+            anyio.run(self._session.serve, backend="trio")
         finally:
             self._closed.set()

@@ -7,57 +7,62 @@ from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
-from coordinator.api.session import Session
-from coordinator.api.values import BaseValue
-from coordinator.core.closure import SUCCEEDED, Closure, Options
-from coordinator.core.shards import Loan
-from workers.errors import ClosureCancelled
-from workers.modes import drive
+from coordinator.api.values import BaseValue, by_closure
+from coordinator.core import SUCCEEDED, Closure, Options, Topic
+from coordinator.scheduling.closures import Closures, value_of
+from workers.common.blocking import drive
+from workers.common.errors import ClosureCancelled
 
 T = TypeVar("T")
 
 END: Any = object()
-MAX_IDLE_STEPS = 1000  # in a row, in an epoch, that take no record
+MAX_IDLE_STEPS = 1000  # An epoch is refused when this many closures in a row take no record.
 
 
 class Window:
     """Some closures, handed back as they settle or in the order in which they were added."""
 
-    def __init__(self, session: Session, *, ordered: bool) -> None:
-        self._session = session
+    def __init__(self, closures: Closures, *, ordered: bool) -> None:
+        self.members: dict[Closure, None] = {}
+        self._closures = closures
+        self._waits = closures.waits
         self._ordered = ordered
-        self._members: dict[Closure, None] = {}
-        self._line: deque[Closure] = deque()
-
-    def __len__(self) -> int:
-        return len(self._members)
+        self._next: deque[Closure] = deque()
 
     def add(self, closure: Closure) -> None:
-        self._members[closure] = None
-        with self._session.runtime.lock:
-            if self._ordered or closure.is_settled:
-                self._line.append(closure)
-            else:
-                closure.watch(partial(self._line.append, closure))
+        self.members[closure] = None
+        if self._ordered:
+            self._next.append(closure)
+        else:
+            self._closures.when_settled(closure, partial(self._on_settled, closure))
 
     async def take(self) -> Closure:
         """The next settled closure. A result that is in hand comes before the queue's error."""
-        line = self._line
-        if not (line and line[0].state == SUCCEEDED):
-            queue = self._session.queue
-            await self._session.until(lambda: queue.error or (line and line[0].is_settled))
-            if not (line and line[0].state == SUCCEEDED) and not queue.is_closed:
-                await self._session.until_or_error(lambda: True)
-            await self._session.until(lambda: line and line[0].is_settled)
-        del self._members[closure := line.popleft()]
+        if not self._has_result():
+            waits, core = self._waits, self._waits.core
+            topic = self._next[0] if self._ordered else self
+            await waits.until(lambda: core.error or self._has_outcome(), topic, Topic.PHASE)
+            if not (self._has_result() or core.is_closed):
+                await waits.calm()
+            await waits.until(self._has_outcome, topic)
+        del self.members[closure := self._next.popleft()]
         return closure
 
-    def empty(self) -> list[Closure]:
-        members, self._members = list(self._members), {}
-        return members
+    def _has_result(self) -> bool:
+        return bool(self._next) and self._next[0].state == SUCCEEDED
+
+    def _has_outcome(self) -> bool:
+        return bool(self._next) and self._next[0].is_settled
+
+    def _on_settled(self, closure: Closure) -> None:
+        self._next.append(closure)
+        if len(self._next) == 1:  # Otherwise nobody is waiting.
+            self._waits.runtime.notify(self)
 
 
 class Source:
+    """What a stream iterates over."""
+
     async def take(self) -> Any:
         """The next item, or END."""
 
@@ -66,30 +71,30 @@ class Source:
 
 
 class Completions(Source):
-    def __init__(self, session: Session, handles: Iterable[BaseValue[Any]]) -> None:
-        self._window = Window(session, ordered=False)
-        self._handles = {own(session, handle)._closure: handle for handle in handles}
+    def __init__(self, closures: Closures, handles: Iterable[BaseValue[Any]]) -> None:
+        self._window = Window(closures, ordered=False)
+        self._handles = by_closure(closures, handles)
         for closure in self._handles:
             self._window.add(closure)
 
     async def take(self) -> Any:
-        return self._handles.pop(await self._window.take()) if self._window else END
+        return self._handles.pop(await self._window.take()) if self._window.members else END
 
 
 class Mapped(Source):
     def __init__(
         self,
-        session: Session,
+        closures: Closures,
         prepare: Callable[[Any], Closure],
         items: Iterator[Any],
         ordered: bool,
     ) -> None:
-        self._session = session
+        self._closures = closures
         self._prepare = prepare
         self._items = items
-        self._window = Window(session, ordered=ordered)
+        self._window = Window(closures, ordered=ordered)
         self._unqueued: Closure | None = None
-        self._batch = 1
+        self._batch_size = 1
         self._was_interrupted = False
 
     async def take(self) -> Any:
@@ -97,49 +102,49 @@ class Mapped(Source):
             raise ClosureCancelled("Ctrl-C has cancelled the rest of this `map`; start another")
         try:
             return await self._take()
-        except KeyboardInterrupt:  # it lands on any line, so an item may have been dropped
+        except KeyboardInterrupt:  # It can land on any line, so an item may have been dropped.
             self._was_interrupted = True
             self.close()
             raise
 
     def close(self, *, from_finalizer: bool = False) -> None:
-        session, rest, self._items = self._session, self._window.empty(), iter(())
-        if self._unqueued is not None:
-            session.discard(self._unqueued)
+        rest, self._window.members, self._items = list(self._window.members), {}, iter(())
+        if (unqueued := self._unqueued) is not None:
             self._unqueued = None
-        if rest and from_finalizer:
-            session.runtime.post(partial(session.cancel_now, rest))
-        else:
-            session.cancel(rest)
+            self._closures.discard(unqueued)
+            rest.append(unqueued)  # Ctrl-C may have come just after it was queued.
+        self._closures.cancel(rest, from_finalizer=from_finalizer)
 
     async def _take(self) -> Any:
         await self._fill()
-        if not self._window:
+        if not self._window.members:
             return END
         closure = await self._window.take()
         if closure.state != SUCCEEDED:
-            await self._session.succeeded(closure, blame_root=True)
-        self._batch = closure.function.pace.batch
-        return self._session.value(closure)
+            await self._closures.succeeded(closure, blame_root=True)
+        self._batch_size = closure.function.batch_size.count
+        return value_of(closure)
 
     async def _fill(self) -> None:
         """Keep every worker two batches ahead, and read no further than that."""
-        session, window = self._session, self._window
-        ahead = 2 * max(len(session.machine.fleet.workers), 1) * (self._batch + 1)
-        while len(window) < ahead:
+        closures, window = self._closures, self._window
+        ahead = 2 * max(closures.waits.core.worker_count, 1) * (self._batch_size + 1)
+        while len(window.members) < ahead:
             if self._unqueued is None:
                 if (item := next(self._items, END)) is END:
                     return
                 self._unqueued = self._prepare(item)
-            if not window:
-                await session.enqueue(self._unqueued)
-            elif not session.runtime.submit(self._unqueued):
+            if not window.members:
+                await closures.enqueue(self._unqueued)
+            elif not closures.try_enqueue(self._unqueued):
                 return
             window.add(self._unqueued)
             self._unqueued = None
 
 
 class _BaseStream:
+    _source = Source()  # `__del__` may find `__init__` unfinished.
+
     def __init__(self, source: Source) -> None:
         self._source = source
 
@@ -182,55 +187,42 @@ class AsyncStream(_BaseStream, Generic[T]):
         self._source.close()
 
 
-async def epoch(
-    session: Session, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Any, options: Options
+async def run_epoch(
+    closures: Closures, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Any, options: Options
 ) -> list[Any]:
+    waits, core = closures.waits, closures.waits.core
     prepare = partial(
-        session.prepare, fn, args, kwargs, msgspec.structs.replace(options, in_epoch=True)
+        closures.prepare, fn, args, kwargs, msgspec.structs.replace(options, in_epoch=True)
     )
-    session.discard(sample := prepare())
-    if not isinstance(supply := sample.placement, Loan):
+    closures.discard(sample := prepare())
+    if not (datasets := sample.datasets):
         raise ValueError("`epoch` needs a dataset among the closure's arguments")
-    ahead = 2 * len(supply.datasets[0].all)
-    window = Window(session, ordered=False)
-    loans: dict[Closure, Any] = {}
+    window = Window(closures, ordered=False)
     results: dict[int, Any] = {}
     idle_steps = 0
     try:
-        await session.until_or_error(lambda: True)
+        await waits.calm()
         while True:
-            while len(window) < ahead and not supply.is_hopeless:
-                closure = prepare()
-                loans[closure] = closure.placement
-                if not window:
-                    await session.submit(closure)
-                elif not session.runtime.submit(closure):
-                    session.discard(closure)
-                    del loans[closure]
+            ahead = 2 * min(core.shard_count(datasets[0]), max(core.worker_count, 1))
+            while len(window.members) < ahead and not core.has_read_all(datasets):
+                if not window.members:
+                    await closures.enqueue_or_discard(closure := prepare())
+                elif not closures.try_enqueue(closure := prepare()):
+                    closures.discard(closure)
                     break
                 window.add(closure)
-            if not window:
+            if not window.members:
                 break
-            await session.succeeded(closure := await window.take(), blame_root=True)
-            taken = loans.pop(closure).taken
+            await closures.succeeded(closure := await window.take(), blame_root=True)
             if closure.value is not None:
-                results[closure.number] = session.value(closure)
-                idle_steps = 0 if taken else idle_steps + 1
+                results[closure.number] = value_of(closure)
+                idle_steps = 0 if closure.records else idle_steps + 1
             if idle_steps >= MAX_IDLE_STEPS:
                 raise ValueError(
                     f"{closure.name!r} took no record {MAX_IDLE_STEPS} times in a row, so the "
                     "epoch would never end. Call `next` on the dataset in the closure."
                 )
     finally:
-        session.cancel(window.empty())
-    for dataset in supply.datasets:
-        session.call(dataset.next_epoch)
+        closures.cancel(list(window.members))
+    waits.call(core.next_epoch, datasets)
     return [results[number] for number in sorted(results)]
-
-
-def own(session: Session, handle: Any) -> BaseValue[Any]:
-    if not isinstance(handle, BaseValue):
-        raise TypeError(f"expected handles from `schedule`, not {type(handle).__name__}")
-    if handle._session is not session:
-        raise ValueError(f"{handle!r} belongs to another coordinator")
-    return handle

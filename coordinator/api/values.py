@@ -2,14 +2,14 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator, Set, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Set, ValuesView
 from types import CoroutineType
 from typing import Any, Generic, NoReturn, TypeVar
 
-from coordinator.api.session import Session
-from coordinator.core.closure import FAILED, STATE_NAMES, SUCCEEDED, Closure
-from workers.errors import SerializationError
-from workers.modes import drive
+from coordinator.core import FAILED, STATE_NAMES, SUCCEEDED, Closure
+from coordinator.scheduling.closures import Closures, value_of
+from workers.common.blocking import drive
+from workers.common.errors import SerializationError
 
 T = TypeVar("T")
 
@@ -21,10 +21,10 @@ class NoChaining(SerializationError, ValueError):
 
 
 class BaseValue(Generic[T]):
-    __slots__ = ("__weakref__", "_closure", "_session", "_value")
+    __slots__ = ("__weakref__", "_closure", "_closures", "_value")
 
-    def __init__(self, session: Session, closure: Closure) -> None:
-        self._session = session
+    def __init__(self, closures: Closures, closure: Closure) -> None:
+        self._closures = closures
         self._closure = closure
         self._value: T = _UNREAD
 
@@ -34,11 +34,11 @@ class BaseValue(Generic[T]):
 
     def cancel(self) -> None:
         """Stop this closure and no other. It settles once it has really stopped."""
-        self._session.cancel([self._closure])
+        self._closures.cancel([self._closure])
 
     def _read(self) -> T:
         if self._value is _UNREAD:
-            self._value = self._session.value(self._closure)
+            self._value = value_of(self._closure)
         return self._value
 
     def __repr__(self) -> str:
@@ -59,7 +59,7 @@ class RemoteValue(BaseValue[T]):
         Raises `ClosureCancelled` if it was cancelled, and `TimeoutError` after `timeout`.
         """
         if self._closure.state != SUCCEEDED or timeout is not None:
-            drive(self._session.succeeded(self._closure, timeout))
+            drive(self._closures.succeeded(self._closure, timeout))
         return self._read()
 
 
@@ -71,31 +71,44 @@ class AsyncRemoteValue(BaseValue[T]):
     async def fetch(self, timeout: float | None = None) -> T:
         """As `RemoteValue.fetch`. Cancelling the wait leaves the closure running."""
         if self._closure.state != SUCCEEDED or timeout is not None:
-            await self._session.succeeded(self._closure, timeout)
+            await self._closures.succeeded(self._closure, timeout)
         return self._read()
+
+
+def parts_of(value: BaseValue[Any]) -> tuple[Closures, Closure]:
+    return value._closures, value._closure  # noqa: SLF001
+
+
+def by_closure(closures: Closures, handles: Iterable[Any]) -> dict[Closure, BaseValue[Any]]:
+    """The user's handles, once they are known to be this coordinator's."""
+    found = {}
+    for handle in handles:
+        if not isinstance(handle, BaseValue):
+            raise TypeError(f"expected handles from `schedule`, not {type(handle).__name__}")
+        owner, closure = parts_of(handle)
+        if owner is not closures:
+            raise ValueError(f"{handle!r} belongs to another coordinator")
+        found[closure] = handle
+    return found
 
 
 async def fetch_all(structure: Any) -> Any:
     if isinstance(structure, Iterator | Set | ValuesView | deque):
         structure = list(structure)
-    values = _handles_in(structure)
-    for value in values:
-        closure, session = value._closure, value._session
+    wanted = [parts_of(value) for value in _handles_in(structure)]
+    for closures, closure in wanted:
+        if closure.state != SUCCEEDED:
+            await closures.settled(closure)
         if closure.state == SUCCEEDED:
             continue
-        await session.until(value.done, on=closure)
-        if closure.state == FAILED and not closure.options.isolate and session.queue.error:
-            await session.until_or_error(lambda: True)  # it may not have been the first to fail
-        root = closure.failure
-        # An error that was reported already is raised again only for its own closure.
-        is_relevant = root is not None and (
-            root is session.queue.error
-            or any(
-                each._closure.state == FAILED and each._closure.failure is root for each in values
-            )
-        )
-        await session.succeeded(closure, blame_root=is_relevant)
-    return _replace(structure, BaseValue._read)
+        core = closures.waits.core
+        if closure.state == FAILED and not closure.options.isolate and core.error:
+            await closures.waits.calm()  # It may not have been the first to fail.
+        # An error that has been reported is raised again only if its own closure is being fetched.
+        own_errors = (each.failure for _, each in wanted if each.state == FAILED)
+        is_relevant = closure.failure is core.error or closure.failure in own_errors
+        await closures.succeeded(closure, blame_root=is_relevant)
+    return _replace(structure, BaseValue._read)  # noqa: SLF001
 
 
 def _handles_in(structure: Any) -> list[BaseValue[Any]]:
@@ -108,7 +121,7 @@ def _replace(structure: Any, replace: Callable[[BaseValue[Any]], Any]) -> Any:
     if isinstance(structure, BaseValue):
         return replace(structure)
     if isinstance(structure, dict):
-        result = copy.copy(structure)  # keeps a subclass, and a defaultdict's factory
+        result = copy.copy(structure)  # This keeps a subclass, and a defaultdict's factory.
         for key, item in structure.items():
             result[key] = _replace(item, replace)
         return result

@@ -5,11 +5,11 @@ import io
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from coordinator.checkpoints.lease import Lease
+from coordinator.checkpoints.lock import ExpiringLock
 from coordinator.checkpoints.manifest import Bytes
-from workers.errors import CheckpointError
+from workers.common.errors import CheckpointError
 
-LEASE = ".coordinator-lease"
+LOCK = ".coordinator-lease"
 
 
 class Bucket:
@@ -26,10 +26,10 @@ class Bucket:
             ) from error
         self._root: str = root.rstrip("/")
         self.location: str = self._fs.unstrip_protocol(self._root)  # Without any password.
-        self._lease = Lease(self.location, self._read_lease, self._write_lease)
-        self.claim = self._lease.claim
-        self.confirm = self._lease.confirm
-        self.release = self._lease.release
+        self._lock = ExpiringLock(self.location, self._read_lock, self._write_lock)
+        self.claim = self._lock.claim
+        self.confirm = self._lock.confirm
+        self.release = self._lock.release
 
     def directories(self) -> list[str]:
         return [name for name, is_directory in self._list(self._root).items() if is_directory]
@@ -96,17 +96,17 @@ class Bucket:
             return {name.rpartition("/")[2]: kind == "directory" for name, kind in kinds.items()}
         return {}
 
-    def _read_lease(self) -> bytes | None:
+    def _read_lock(self) -> bytes | None:
         with _os_errors(), contextlib.suppress(FileNotFoundError):
-            return bytes(self._fs.cat_file(self._key(LEASE)))
+            return bytes(self._fs.cat_file(self._key(LOCK)))
         return None
 
-    def _write_lease(self, data: bytes | None) -> None:
+    def _write_lock(self, data: bytes | None) -> None:
         with _os_errors():
             if data is None:
-                self._fs.rm_file(self._key(LEASE))
+                self._fs.rm_file(self._key(LOCK))
             else:
-                self._fs.pipe_file(self._key(LEASE), data)
+                self._fs.pipe_file(self._key(LOCK), data)
 
 
 @contextlib.contextmanager

@@ -8,47 +8,51 @@ import contextlib
 import errno
 from collections.abc import Container, Iterable, Iterator, Mapping
 
+from coordinator.checkpoints.directory import Directory
 from coordinator.checkpoints.manifest import Bytes, Damaged, Manifest, NewerFormat
-from coordinator.checkpoints.slot import Slot
 from coordinator.logs import log
-from workers.errors import CheckpointError
+from workers.common.errors import CheckpointError
 
 BLOCK_BYTES = 4096  # Files take whole blocks. Where blocks are larger, a failed write tells us.
 
 
-def sweep(slots: Iterable[Slot]) -> None:
-    for slot in slots:
-        if (slot.pending or not slot.committed) and not slot.store.is_link(slot.directory):
-            with tolerating("checkpoint_leftovers_not_swept", slot.path):
-                slot.sweep()
+def sweep(directories: Iterable[Directory]) -> None:
+    for directory in directories:
+        if (directory.pending or not directory.committed) and not directory.store.is_link(
+            directory.name
+        ):
+            with tolerating("checkpoint_leftovers_not_swept", directory.path):
+                directory.sweep()
 
 
-def prune(older: list[Slot], keep: int, damaged: Container[int]) -> None:
+def prune(older: list[Directory], keep: int, damaged: Container[int]) -> None:
     """After a save, leaves `keep` of the older checkpoints, sound ones before damaged ones."""
     kept = 0
-    for slot in sorted(older, key=lambda slot: (slot.number in damaged, -slot.number)):
-        with tolerating("checkpoint_not_deleted", slot.path):
-            if (manifest := _manifest_if_ours(slot)) is None:
+    for directory in sorted(
+        older, key=lambda directory: (directory.number in damaged, -directory.number)
+    ):
+        with tolerating("checkpoint_not_deleted", directory.path):
+            if (manifest := _manifest_if_ours(directory)) is None:
                 continue
             if kept < keep:
                 kept += 1
                 continue
-            slot.store.confirm()
-            slot.delete(manifest)
-            log.info("checkpoint_deleted", path=slot.path)
+            directory.store.confirm()
+            directory.delete(manifest)
+            log.info("checkpoint_deleted", path=directory.path)
 
 
 def write_making_room(
-    slot: Slot, manifest: bytes, contents: Mapping[str, Bytes], older: list[Slot]
+    directory: Directory, manifest: bytes, contents: Mapping[str, Bytes], older: list[Directory]
 ) -> None:
     """Writes a checkpoint, giving up as few of the `older` ones as that takes."""
     needed = _footprint(memoryview(data).nbytes for data in [manifest, *contents.values()])
     spare = None
     while True:  # Every round but the last deletes a checkpoint.
-        free, refusal = slot.store.free_bytes(), None
+        free, refusal = directory.store.free_bytes(), None
         if free is None or free >= needed:
             try:
-                return slot.write(manifest, contents)
+                return directory.write(manifest, contents)
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
@@ -57,9 +61,9 @@ def write_making_room(
             spare = _spare(older)
         # History is not given up for a save that cannot fit anyway.
         if not spare or (free is not None and free + _regained(spare) < needed):
-            raise _no_room(slot.store.location, needed, free, refusal) from refusal
+            raise _no_room(directory.store.location, needed, free, refusal) from refusal
         old, its_manifest = spare.pop(0)
-        slot.store.confirm()
+        directory.store.confirm()
         old.delete(its_manifest)
         log.warning("checkpoint_deleted_for_room", path=old.path, needed=needed, free=free)
 
@@ -73,21 +77,25 @@ def tolerating(event: str, path: str) -> Iterator[None]:
         log.warning(event, path=path, error=str(error))
 
 
-def _spare(slots: list[Slot]) -> list[tuple[Slot, Manifest]]:
+def _spare(directories: list[Directory]) -> list[tuple[Directory, Manifest]]:
     """What may go: the damaged ones after the last good one, then the rest from the oldest."""
     # Read back rather than trusted, since it may be about to become the only one.
-    for index in reversed(range(len(slots))):
-        if slots[index].problem() is None:
-            slots = slots[index + 1 :] + slots[:index]
+    for index in reversed(range(len(directories))):
+        if directories[index].problem() is None:
+            directories = directories[index + 1 :] + directories[:index]
             break
-    return [(slot, manifest) for slot in slots if (manifest := _manifest_if_ours(slot))]
+    return [
+        (directory, manifest)
+        for directory in directories
+        if (manifest := _manifest_if_ours(directory))
+    ]
 
 
-def _manifest_if_ours(slot: Slot) -> Manifest | None:
+def _manifest_if_ours(directory: Directory) -> Manifest | None:
     """None where we cannot tell that we wrote the files: a link, or no manifest we can read."""
-    if not slot.store.is_link(slot.directory):
+    if not directory.store.is_link(directory.name):
         with contextlib.suppress(Damaged, NewerFormat):
-            return slot.manifest()
+            return directory.manifest()
     return None
 
 
@@ -95,7 +103,7 @@ def _footprint(sizes: Iterable[int]) -> int:
     return sum(size + -size % BLOCK_BYTES for size in sizes)
 
 
-def _regained(spare: list[tuple[Slot, Manifest]]) -> int:
+def _regained(spare: list[tuple[Directory, Manifest]]) -> int:
     return sum(
         _footprint([len(manifest.encode()), *(file.size for file in manifest.files)])
         for _, manifest in spare

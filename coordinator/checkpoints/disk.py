@@ -10,7 +10,7 @@ from pathlib import Path
 
 from coordinator.checkpoints.manifest import Bytes
 from coordinator.checkpoints.store import in_use
-from workers.errors import CheckpointError
+from workers.common.errors import CheckpointError
 
 LOCK = ".coordinator-lock"
 
@@ -107,7 +107,7 @@ class Disk:
             raise CheckpointError(f"{self._root / LOCK} was removed during the save. Save again.")
 
     def release(self) -> None:
-        # The file stays. Unlinked, it could be locked by one run while another made a new one.
+        # The file sessions. Unlinked, it could be locked by one run while another made a new one.
         if self._lock is not None:
             self._lock.close()
 

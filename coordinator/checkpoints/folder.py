@@ -12,6 +12,7 @@ from typing import Any
 
 from coordinator.checkpoints import cleanup
 from coordinator.checkpoints.bucket import Bucket
+from coordinator.checkpoints.directory import Directory, misnamed, number_of, scan
 from coordinator.checkpoints.disk import Disk
 from coordinator.checkpoints.manifest import (
     MANIFEST,
@@ -22,10 +23,9 @@ from coordinator.checkpoints.manifest import (
     check_meta,
     describe,
 )
-from coordinator.checkpoints.slot import Slot, misnamed, number_of, scan
 from coordinator.checkpoints.store import Store
 from coordinator.logs import log
-from workers.errors import CheckpointError
+from workers.common.errors import CheckpointError
 
 LOAD_ATTEMPTS = 10  # Each one is lost only to a live run that deletes what we are reading.
 
@@ -78,17 +78,17 @@ class Folder:
         manifest, contents = describe(parts, check_meta(meta))
         with self._writing, self._explained("save a checkpoint in"):
             self._store.claim()
-            slots = scan(self._store)
+            directories = scan(self._store)
             self._store.confirm()  # After the scan, so that no live run's work looks left over.
-            cleanup.sweep(slots)
-            older = [slot for slot in slots if slot.committed]
+            cleanup.sweep(directories)
+            older = [directory for directory in directories if directory.committed]
             # Past the leftovers too: a paused run may wake up and go on writing into one.
-            slot = Slot(self._store, slots[-1].number + 1 if slots else 1)
-            cleanup.write_making_room(slot, manifest.encode(), contents, older)
-            self._damaged.discard(slot.number)
+            directory = Directory(self._store, directories[-1].number + 1 if directories else 1)
+            cleanup.write_making_room(directory, manifest.encode(), contents, older)
+            self._damaged.discard(directory.number)
             if self.keep is not None:
                 cleanup.prune(older, self.keep - 1, self._damaged)
-        checkpoint = _record(slot, manifest)
+        checkpoint = _record(directory, manifest)
         log.info("checkpoint_saved", path=checkpoint.path, size=checkpoint.size)
         return checkpoint
 
@@ -101,10 +101,10 @@ class Folder:
             if number is not None:
                 return self._load_only(number)
             for _ in range(LOAD_ATTEMPTS):
-                slots = scan(self._store)
-                found, damage = _read_newest(slots)
+                directories = scan(self._store)
+                found, damage = _read_newest(directories)
                 # A checkpoint that its run deleted under our hands only looks damaged.
-                if (found and not damage) or scan(self._store) == slots:
+                if (found and not damage) or scan(self._store) == directories:
                     break
             else:
                 raise CheckpointError(
@@ -113,25 +113,27 @@ class Folder:
                 )
             self._point_out_misnamed(found and found[0])
         if damage and not found:
-            problems = "; ".join(f"{slot.directory}: {error}" for slot, error in damage.items())
+            problems = "; ".join(
+                f"{directory.name}: {error}" for directory, error in damage.items()
+            )
             raise CheckpointError(
                 f"every checkpoint in {self.location} is damaged ({problems}). "
                 "Put back a good copy, or move them away to start afresh."
             )
-        for slot, error in damage.items():
-            self._skip(slot, error)
+        for directory, error in damage.items():
+            self._skip(directory, error)
         return found
 
     def list(self) -> builtins.list[Checkpoint]:
         """The checkpoints, oldest first. Reads only manifests; `verify` reads the data."""
         checkpoints = []
         with self._explained("list the checkpoints in"):
-            for slot in self._committed():
+            for directory in self._committed():
                 try:
-                    checkpoints.append(_record(slot, _manifest(slot)))
+                    checkpoints.append(_record(directory, _manifest(directory)))
                 except Damaged as error:
-                    if slot in self._committed():
-                        self._skip(slot, error)
+                    if directory in self._committed():
+                        self._skip(directory, error)
             self._point_out_misnamed(checkpoints[-1] if checkpoints else None)
         return checkpoints
 
@@ -139,10 +141,10 @@ class Folder:
         """Checks every byte of every checkpoint, oldest first."""
         verdicts = []
         with self._explained("verify the checkpoints in"):
-            for slot in self._committed():
-                problem = slot.problem()
-                if problem is None or slot in self._committed():
-                    verdicts.append(Verdict(slot.number, slot.path, problem))
+            for directory in self._committed():
+                problem = directory.problem()
+                if problem is None or directory in self._committed():
+                    verdicts.append(Verdict(directory.number, directory.path, problem))
         return verdicts
 
     def close(self) -> None:
@@ -151,25 +153,29 @@ class Folder:
             self._store.release()
 
     def _load_only(self, number: int) -> tuple[Checkpoint, dict[str, Part]]:
-        slots = {slot.number: slot for slot in self._committed()}
-        if number not in slots:
+        directories = {directory.number: directory for directory in self._committed()}
+        if number not in directories:
             raise CheckpointError(
-                f"{self.location} has no checkpoint {number}, only {[*slots]}. A larger `keep` "
-                "would have kept more."
+                f"{self.location} has no checkpoint {number}, only {[*directories]}. A larger "
+                "`keep` would have kept more."
             )
-        found, damage = _read_newest([slot := slots[number]])
+        found, damage = _read_newest([directory := directories[number]])
         if found is None:
-            raise CheckpointError(f"{slot.path} is damaged: {damage[slot]}. Restore another.")
+            raise CheckpointError(
+                f"{directory.path} is damaged: {damage[directory]}. Restore another."
+            )
         return found
 
-    def _committed(self) -> builtins.list[Slot]:
-        return [slot for slot in scan(self._store) if slot.committed]
+    def _committed(self) -> builtins.list[Directory]:
+        return [directory for directory in scan(self._store) if directory.committed]
 
-    def _skip(self, slot: Slot, error: Damaged) -> None:
-        self._damaged.add(slot.number)
-        log.warning("checkpoint_damaged", path=slot.path, problem=str(error))
+    def _skip(self, directory: Directory, error: Damaged) -> None:
+        self._damaged.add(directory.number)
+        log.warning("checkpoint_damaged", path=directory.path, problem=str(error))
         warnings.warn(
-            f"skipped the damaged checkpoint {slot.path}: {error}", RuntimeWarning, stacklevel=3
+            f"skipped the damaged checkpoint {directory.path}: {error}",
+            RuntimeWarning,
+            stacklevel=3,
         )
 
     def _point_out_misnamed(self, newest: Checkpoint | None) -> None:
@@ -204,26 +210,26 @@ class Folder:
 
 
 def _read_newest(
-    slots: list[Slot],
-) -> tuple[tuple[Checkpoint, dict[str, Part]] | None, dict[Slot, Damaged]]:
-    damage: dict[Slot, Damaged] = {}
-    for slot in reversed(slots):
-        if slot.committed:
+    directories: list[Directory],
+) -> tuple[tuple[Checkpoint, dict[str, Part]] | None, dict[Directory, Damaged]]:
+    damage: dict[Directory, Damaged] = {}
+    for directory in reversed(directories):
+        if directory.committed:
             try:
-                manifest = _manifest(slot)
-                return (_record(slot, manifest), slot.read(manifest)), damage
+                manifest = _manifest(directory)
+                return (_record(directory, manifest), directory.read(manifest)), damage
             except Damaged as error:
-                damage[slot] = Damaged(*error.args)  # Its traceback would keep the data alive.
+                damage[directory] = Damaged(*error.args)  # Its traceback would keep the data alive.
     return None, damage
 
 
-def _manifest(slot: Slot) -> Manifest:
+def _manifest(directory: Directory) -> Manifest:
     try:
-        return slot.manifest()
+        return directory.manifest()
     except NewerFormat as error:
-        raise CheckpointError(f"cannot read {slot.path}: {error}") from None
+        raise CheckpointError(f"cannot read {directory.path}: {error}") from None
 
 
-def _record(slot: Slot, manifest: Manifest) -> Checkpoint:
+def _record(directory: Directory, manifest: Manifest) -> Checkpoint:
     size = sum(file.size for file in manifest.files)
-    return Checkpoint(slot.number, slot.path, manifest.meta, size, manifest.time)
+    return Checkpoint(directory.number, directory.path, manifest.meta, size, manifest.time)

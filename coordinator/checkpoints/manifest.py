@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from workers.errors import CheckpointError
+from workers.common.errors import CheckpointError
 
 FORMAT = 1
 MANIFEST = "manifest.json"

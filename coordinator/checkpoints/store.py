@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from coordinator.checkpoints.manifest import Bytes
-from workers.errors import CheckpointError
+from workers.common.errors import CheckpointError
 
 
 class Store(Protocol):

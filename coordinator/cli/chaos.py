@@ -61,13 +61,14 @@ def chaos(
             "runpy",
         ):
             frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)  # click would reword some
+        # Click would reword some errors, so the traceback is printed here.
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
     finally:
         done = saboteur.done
-        _say(f"{done['kill']} killed and {done['freeze']} frozen, with --seed {seed}")
+        _log(f"{done['kill']} killed and {done['freeze']} frozen, with --seed {seed}")
     if not done:
-        _say("no worker was hurt, so this shows nothing. Try a smaller --every, or a longer run.")
+        _log("no worker was hurt, so this shows nothing. Try a smaller --every, or a longer run.")
         sys.exit(3)
 
 
@@ -80,7 +81,7 @@ class _Saboteur:
         self._freeze_for = freeze_for
         self._faults = faults
         self._random = random.Random(seed)
-        self._frozen: dict[psutil.Process, float] = {}  # until when
+        self._frozen: dict[psutil.Process, float] = {}  # The values say when each is to be resumed.
         self._must_stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="coordinator-chaos", daemon=True)
 
@@ -115,11 +116,11 @@ class _Saboteur:
         with suppress(psutil.NoSuchProcess):
             if fault == "kill":
                 process.kill()
-                _say(f"killed worker {index} (pid {process.pid})")
+                _log(f"killed worker {index} (pid {process.pid})")
             else:
                 process.suspend()
                 self._frozen[process] = time.monotonic() + seconds
-                _say(f"froze worker {index} (pid {process.pid}) for {seconds:.2f} s")
+                _log(f"froze worker {index} (pid {process.pid}) for {seconds:.2f} s")
             self.done[fault] += 1
 
     def _thaw(self, now: float) -> None:
@@ -135,17 +136,17 @@ def _ready_workers() -> "list[tuple[int, psutil.Process]]":
     """Only our descendants: the pid of a worker elsewhere may be a stranger's here."""
     import psutil
 
-    from coordinator.api.session import sessions
+    from coordinator.runtime.loop import runtimes
 
     ours = {each.pid: each for each in psutil.Process().children(recursive=True)}
     try:
-        workers = [each for session in list(sessions) for each in session.statistics().workers]
-    except RuntimeError:  # a coordinator was opened just now
+        workers = [w for each in list(runtimes) for w in each.read(each.core.statistics).workers]
+    except RuntimeError:  # Another thread has opened a coordinator just now.
         return []
     here = socket.gethostname()
     ready = [each for each in workers if each.host == here and each.state in ("idle", "busy")]
     return [(each.index, ours[each.pid]) for each in ready if each.pid in ours]
 
 
-def _say(text: str) -> None:
+def _log(text: str) -> None:
     click.echo(f"[chaos] {text}", err=True)

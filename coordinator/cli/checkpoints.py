@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from coordinator.observing.text import printable
-from workers.errors import CheckpointError
+from workers.common.errors import CheckpointError
 
 if TYPE_CHECKING:
     from coordinator.checkpoints.folder import Folder

@@ -9,7 +9,7 @@ import click
 
 from coordinator.cli.top import attached
 from coordinator.observing.text import printable, printable_lines
-from workers.errors import CoordinatorError
+from workers.common.errors import CoordinatorError
 
 if TYPE_CHECKING:
     from workers.diagnostics.report import HostReport
@@ -79,7 +79,7 @@ def _of_run(pid: int, timeout: int) -> "list[HostReport]":
     import msgspec
 
     from workers.diagnostics.report import HostReport
-    from workers.supervisor.examiners import SPARE_SECONDS
+    from workers.supervisor.probes import SPARE_SECONDS
 
     with attached(pid, extra_seconds=timeout + SPARE_SECONDS) as (_, ask):
         return msgspec.convert(ask(f"examine {timeout}"), list[HostReport])
@@ -88,7 +88,7 @@ def _of_run(pid: int, timeout: int) -> "list[HostReport]":
 def _probe(name: str) -> object:
     import sys
 
-    sys.path.insert(0, "")  # as for `python -m`
+    sys.path.insert(0, "")  # Modules are found in the current folder, as with `python -m`.
     if ":" in name:
         return resolve_name(name)()
     return f"imports {getattr(import_module(name), '__version__', '')}".strip()

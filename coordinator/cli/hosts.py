@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from workers.cores import usable_cores
+from workers.common.cores import usable_cores
 
 _OPTIONS = [
     click.option(
@@ -90,13 +90,13 @@ def _serve(
     **options: Any,
 ) -> None:
     from coordinator.clusters.spec import Spec, find_spec
-    from workers.supervisor import kin
+    from workers.common import process_tree
     from workers.supervisor.remote import CannotServe, Host
-    from workers.wire.credentials import TOKEN, Credentials
-    from workers.wire.tcp import Address
+    from workers.wire.transport.credentials import TOKEN, Credentials
+    from workers.wire.transport.tcp import Address
 
     if parent is not None:
-        kin.die_with(parent)
+        process_tree.die_with(parent)
     try:
         found = Spec(Address.parse(connect), "--connect") if connect else find_spec(spec)
         found.check_task(job)
@@ -106,14 +106,14 @@ def _serve(
     if not found.coordinator.host:
         remedy = "Start it with `srun`" if found.source == "Slurm" else "Write HOST:PORT"
         raise click.ClickException(f"{found.source} does not name a host to call. {remedy}.")
-    os.environ.pop(TOKEN, None)  # closures log their environment, and pass it on
+    os.environ.pop(TOKEN, None)  # Closures may log their environment, or pass it on.
     if takes_servers is None:
         takes_servers = "ps" not in found.jobs
     try:
-        Host(found.coordinator, credentials, workers, takes_servers, report=_say, **options).serve()
+        Host(found.coordinator, credentials, workers, takes_servers, log=_log, **options).serve()
     except CannotServe as error:
         raise click.ClickException(str(error)) from None
 
 
-def _say(text: str) -> None:
+def _log(text: str) -> None:
     click.echo(f"coordinator: {text}", err=True)

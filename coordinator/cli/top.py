@@ -15,7 +15,7 @@ import click
 from coordinator.observing.text import printable, printable_lines
 
 if TYPE_CHECKING:
-    from coordinator.observing.door import Found
+    from coordinator.observing.admin_socket import Found
 
 ANSWER_SECONDS = 15.0
 MAX_ANSWER_BYTES = 2**26
@@ -49,7 +49,7 @@ def attached(
             sock.settimeout(ANSWER_SECONDS + extra_seconds)
             yield found.pid, partial(_ask, sock)
     except BrokenPipeError:
-        raise  # our own output was closed, which click deals with
+        raise  # Our own output was closed, which click deals with.
     except TimeoutError:
         raise click.ClickException(
             f"process {found.pid} does not answer: it is paused, or its event loop is blocked"
@@ -61,7 +61,7 @@ def attached(
 def _choose(pid: int | None, nth: int | None) -> "Found":
     import psutil
 
-    from coordinator.observing.door import find
+    from coordinator.observing.admin_socket import find
 
     runs = {each: found for each in ([pid] if pid else psutil.pids()) if (found := find(each))}
     if not runs:
@@ -87,7 +87,7 @@ def _title(pid: int) -> str:
 
 
 def _ask(sock: socket.socket, request: str) -> Any:
-    with suppress(BrokenPipeError):  # the missing answer tells
+    with suppress(BrokenPipeError):  # The missing answer is reported below.
         sock.sendall(f"{request}\n".encode())
     with sock.makefile("rb") as answers:
         answer = answers.readline(MAX_ANSWER_BYTES)
@@ -113,7 +113,7 @@ def _watch(ask: Callable[[str], Any], title: str, once: bool, interval: float) -
     has_closed = False
     try:
         if once or not console.is_interactive:
-            update(interval)  # a rate takes two
+            update(interval)  # A rate needs two samples.
         else:
             with Live(screen, console=console, auto_refresh=False, screen=True) as live:
                 while True:

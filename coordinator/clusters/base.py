@@ -1,50 +1,46 @@
-"""What a cluster does for a coordinator: it brings supervisors, and nothing more."""
+"""What a cluster does for a coordinator: it brings hosts, and nothing more."""
 
 import os
-from typing import TYPE_CHECKING
 
-from workers.wire.switchboard import Switchboard
-
-if TYPE_CHECKING:
-    from coordinator.runtime.loop import Runtime
+from coordinator.runtime.driver import Driver
+from coordinator.runtime.loop import Runtime
 
 
 def random_id() -> int:
     return int.from_bytes(os.urandom(7))
 
 
-class Cluster:
-    """Its members are for the runtime, and private because users hold some of its subclasses."""
+class HostProvider:
+    """Starts or admits supervisors, and hands their connections to the runtime."""
 
-    _starts_at_once = False  # whether a new coordinator waits until its workers exist
-    _has_virtual_time = False  # which would race ahead while a thread works
+    starts_at_once = False  # Whether a new coordinator waits until its workers exist.
+    driver = Driver()
 
-    def _default_workers(self) -> int | None:
+    def default_workers(self) -> int | None:
         """For `workers=None`. None means as many as the hosts offer."""
         return None
 
-    def _default_seed(self) -> int:
-        """For `seed=None`."""
+    def default_seed(self) -> int:
         return random_id()
 
-    def _open(self, workers: int | None) -> None:
-        """Called on the user's thread before the loop starts. What it raises reaches the user."""
+    def open(self, workers: int | None) -> None:
+        """This runs on the user's thread before the loop starts, so its errors reach the user."""
 
-    async def _serve(self, runtime: "Runtime") -> None:
-        """Pass links to `runtime.peers` in jobs for the runtime, until cancelled."""
+    async def serve(self, runtime: Runtime) -> None:
+        """Pass links to `runtime.connections`, until cancelled."""
 
-    def _resize(self, workers: int) -> None:
-        """Called from any thread; must not wait."""
+    def resize(self, workers: int) -> None:
+        """This is called from any thread, and must not wait."""
 
-    async def _aclose(self) -> None:
-        """Called after every link has been closed. Leave nothing behind."""
+    async def close(self) -> None:
+        """This is called after every connection has been closed. It must leave nothing behind."""
 
-    def _switchboard(self) -> Switchboard:
-        return Switchboard()
 
-    async def _wait_for(self, board: Switchboard, deadline: float) -> None:
-        """Wait until the switchboard has a job, or until `deadline`."""
-        import anyio
+class Cluster:
+    """What users hold. It keeps its provider out of their sight."""
 
-        with anyio.CancelScope(deadline=deadline):
-            await anyio.wait_readable(board.fileno())
+    _provider: HostProvider
+
+
+def provider_of(cluster: Cluster) -> HostProvider:
+    return cluster._provider  # noqa: SLF001

@@ -3,21 +3,18 @@
 import socket
 import tempfile
 import threading
-from typing import TYPE_CHECKING
 
-from coordinator.clusters.base import Cluster
+from coordinator.clusters.base import HostProvider
+from coordinator.runtime.loop import Runtime
 from workers.supervisor.loop import Supervisor
 from workers.supervisor.threads import Threads
-from workers.wire.link import Link
-
-if TYPE_CHECKING:
-    from coordinator.runtime.loop import Runtime
+from workers.wire.transport.link import Link
 
 
-class InProcessCluster(Cluster):
-    _starts_at_once = True
+class InProcessHost(HostProvider):
+    starts_at_once = True
 
-    def _open(self, workers: int | None) -> None:
+    def open(self, workers: int | None) -> None:
         ours, theirs = socket.socketpair()
         self._link = Link(ours)
         supervisor = Supervisor([Link(theirs)], tempfile.mkdtemp(prefix="coordinator-"), Threads)
@@ -26,9 +23,9 @@ class InProcessCluster(Cluster):
         )
         self._thread.start()
 
-    async def _serve(self, runtime: "Runtime") -> None:
-        runtime.call(lambda: runtime.peers.add_host([self._link]))
+    async def serve(self, runtime: Runtime) -> None:
+        runtime.call(runtime.connections.add_host, [self._link])
 
-    async def _aclose(self) -> None:
+    async def close(self) -> None:
         self._link.close()
-        self._thread.join()  # it only has a directory to remove
+        self._thread.join()  # This is quick, as it only has a directory to remove.

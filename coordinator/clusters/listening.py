@@ -1,17 +1,14 @@
 """Hosts that something else starts, and that dial in."""
 
 import os
-from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-from coordinator.clusters.base import Cluster
-from coordinator.clusters.reception import Reception
+from coordinator.clusters.base import Cluster, HostProvider
+from coordinator.clusters.listener import Listener
 from coordinator.clusters.spec import find_spec
-from workers.wire.credentials import Credentials
-from workers.wire.tcp import Address
-
-if TYPE_CHECKING:
-    from coordinator.runtime.loop import Runtime
+from coordinator.runtime.loop import Runtime
+from workers.wire.transport.credentials import Credentials
+from workers.wire.transport.tcp import Address
 
 PathLike = str | os.PathLike[str]
 
@@ -38,9 +35,9 @@ class ListeningCluster(Cluster):
         token_file: PathLike | None = None,
         tls: PathLike | None = None,
     ) -> None:
-        self._address = Address.parse(address)
-        self._credentials = Credentials(token, token_file, tls)
-        self._is_open = False
+        self._provider = self._hosts = _DiallingHosts(
+            Address.parse(address), Credentials(token, token_file, tls)
+        )
 
     @classmethod
     def from_environment(
@@ -66,19 +63,26 @@ class ListeningCluster(Cluster):
     @property
     def address(self) -> str:
         """Where it listens, as "HOST:PORT"."""
-        if not self._address.port:
+        if not self._hosts.address.port:
             raise RuntimeError("port 0 becomes a real port when a coordinator opens this cluster")
-        return str(self._address)
+        return str(self._hosts.address)
 
-    def _open(self, workers: int | None) -> None:
+
+class _DiallingHosts(HostProvider):
+    def __init__(self, address: Address, credentials: Credentials) -> None:
+        self.address = address
+        self._credentials = credentials
+        self._is_open = False
+
+    def open(self, workers: int | None) -> None:
         if self._is_open:
             raise RuntimeError("this cluster serves another coordinator; make one for each")
-        self._reception = Reception(self._address, self._credentials)
-        self._address, self._is_open = self._reception.address, True
+        self._listener = Listener(self.address, self._credentials)
+        self.address, self._is_open = self._listener.address, True
 
-    async def _serve(self, runtime: "Runtime") -> None:
-        runtime.call(partial(self._reception.start, runtime))
+    async def serve(self, runtime: Runtime) -> None:
+        runtime.call(self._listener.start, runtime)
 
-    async def _aclose(self) -> None:
-        self._reception.close()
+    async def close(self) -> None:
+        self._listener.close()
         self._is_open = False

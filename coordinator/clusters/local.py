@@ -8,20 +8,16 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from coordinator.clusters.base import Cluster
-from coordinator.core.fleet import start_error
-from workers.cores import usable_cores
+from coordinator.clusters.base import HostProvider
+from coordinator.runtime.loop import Runtime
+from workers.common.cores import usable_cores
 from workers.supervisor.local import CLEAN_UP
-from workers.wire.link import Link
-
-if TYPE_CHECKING:
-    from coordinator.runtime.loop import Runtime
+from workers.wire.transport.link import Link
 
 RESTART_SECONDS = 0.1
-EXIT_SECONDS = 5.0  # for a supervisor to clean up before we do it
-KEEPER_SECONDS = 1.0  # for its keeper to kill what is left
+EXIT_SECONDS = 5.0  # A supervisor gets this long to clean up, before we do it.
+KEEPER_SECONDS = 1.0  # Its keeper then gets this long to kill what is left.
 
 # The user's own modules must be importable there, so it gets this process's search path.
 _PROGRAM = """\
@@ -32,30 +28,28 @@ from workers.supervisor.local import main
 main(int(fd), int(parent), scratch)"""
 
 
-class LocalCluster(Cluster):
-    _starts_at_once = True
+class LocalHost(HostProvider):
+    starts_at_once = True
 
-    def _default_workers(self) -> int:
+    def default_workers(self) -> int:
         return usable_cores()
 
-    def _open(self, workers: int | None) -> None:
+    def open(self, workers: int | None) -> None:
         self._launch()
 
-    async def _serve(self, runtime: "Runtime") -> None:
+    async def serve(self, runtime: Runtime) -> None:
         import anyio
 
-        machine = runtime.machine
+        core = runtime.core
         while True:
             await self._attend(runtime)
             await anyio.sleep(RESTART_SECONDS)
             # One that never got going is tried again only when there is new work.
-            while machine.queue.is_closed or not (
-                self._had_started or machine.queue.queued or machine.servers.by_id
-            ):
+            while core.is_closed or not (self._had_started or core.needs_hosts):
                 await anyio.sleep(RESTART_SECONDS)
             self._launch()
 
-    async def _aclose(self) -> None:
+    async def close(self) -> None:
         import anyio
 
         self._link.close()
@@ -78,7 +72,7 @@ class LocalCluster(Cluster):
                 start_new_session=True,  # Ctrl-C is for the user's process alone
             )
 
-    async def _attend(self, runtime: "Runtime") -> None:
+    async def _attend(self, runtime: Runtime) -> None:
         import anyio
 
         ended = anyio.Event()
@@ -92,9 +86,9 @@ class LocalCluster(Cluster):
             if not self._had_started:
                 code = self._process.returncode
                 problem = f"the supervisor ended with code {code} before it was ready"
-                runtime.machine.fail_start(start_error(f"{problem}; see its output above"))
+                runtime.core.fail_start(f"{problem}; see its output above")
 
-        runtime.call(lambda: runtime.peers.add_host([self._link], on_close, on_offer))
+        runtime.call(runtime.connections.add_host, [self._link], on_close, on_offer)
         await ended.wait()
 
     def _clean_up(self) -> None:

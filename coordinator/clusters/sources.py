@@ -9,10 +9,10 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 from workers.supervisor.modules import root_of
-from workers.wire.admission import Sources
+from workers.wire.transport.admission import Sources
 
-MAX_BYTES = 32 * 2**20  # of one top-level module or package
-MAX_ENTRIES = 100_000  # that we look at below it
+MAX_BYTES = 32 * 2**20  # This is the limit for one top-level module or package.
+MAX_ENTRIES = 100_000  # We look at no more than this many files and folders in it.
 
 _STANDARD = Path(sysconfig.get_path("stdlib"))
 
@@ -37,7 +37,7 @@ def _own_spec(name: str) -> ModuleSpec | None:
         return None
     try:
         spec = importlib.util.find_spec(name)
-    except (ImportError, ValueError):  # put into `sys.modules` by hand
+    except (ImportError, ValueError):  # It was put into `sys.modules` by hand.
         return None
     if spec is None or not (spec.submodule_search_locations or str(spec.origin).endswith(".py")):
         return None
@@ -60,13 +60,14 @@ def _files(spec: ModuleSpec) -> Iterator[tuple[str, Path]]:
         yield f"{spec.name}.py", Path(spec.origin or "")
         return
     entries = 0
-    for location in reversed(list(spec.submodule_search_locations)):  # the first one wins
+    # Going backwards lets the first location win.
+    for location in reversed(list(spec.submodule_search_locations)):
         for folder, folders, files in os.walk(location, onerror=_raise, followlinks=True):
             if (entries := entries + len(folders) + len(files)) > MAX_ENTRIES:
                 raise OSError(f"its folder has over {MAX_ENTRIES:,} entries")
             folders[:] = filter(str.isidentifier, folders)
             for path in (Path(folder, file) for file in files if file.endswith(".py")):
-                if path.is_file():  # an editor's lock is a link to nowhere
+                if path.is_file():  # An editor's lock file is a link to nowhere.
                     yield f"{spec.name}/{path.relative_to(location)}", path
 
 

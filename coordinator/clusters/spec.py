@@ -9,16 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workers.wire.tcp import Address
+from workers.wire.transport.tcp import Address
 
 ADDRESS = "COORDINATOR_ADDRESS"
 JOBS = ("chief", "worker", "ps", "evaluator")
-SLURM_PORTS = range(20_000, 30_000)  # below those that Linux hands out to diallers
+# These are below the ports that Linux picks for outgoing connections.
+SLURM_PORTS = range(20_000, 30_000)
 
 
 @dataclass(frozen=True)
 class Spec:
-    coordinator: Address  # with no host: Slurm's job is known, but not where it was launched
+    coordinator: Address  # It has no host if Slurm's job is known, but not where it was launched.
     source: str
     jobs: dict[str, dict[int, str]] = field(default_factory=dict)
     task: str | None = None

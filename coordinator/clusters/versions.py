@@ -2,7 +2,7 @@
 
 import sys
 
-from workers.wire.admission import Join, Versions
+from workers.wire.transport.admission import Join, Versions
 
 MAX_NAMED = 10
 _INSTALLERS = {"pip", "setuptools", "uv", "wheel"}

@@ -1,42 +1,44 @@
-"""One scheduled call, and the states that it goes through.
+"""One scheduled call, the states that it goes through, and the placement that guides it.
 
-            put            get              mark_finished
+            put            take             mark_finished
     (new) ------> QUEUED -------> RUNNING ----------------> SUCCEEDED
                    |  ^            | | |    mark_failed
                    |  '------------' | '------------------> FAILED
                    |     put_back    |      mark_cancelled
                    '-----------------'--------------------> CANCELLED
 
-The last three are *settled*, and final.
+A closure in one of the last three states has *settled*, and never changes again.
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from collections.abc import Hashable, Sequence
+from enum import Enum
+from typing import Any, Protocol, cast
 
 from msgspec import Struct
 
-from workers.wire.messages import Failure, Payload
+from workers.wire.protocol.base import Failure, Message, Payload
+from workers.wire.protocol.worker import BatchResult
 
-# Plain integers, as looking up an enum's member would be a tenth of a closure's cost.
+# These are plain integers, because looking up an enum's member is a tenth of a closure's cost.
 QUEUED, RUNNING, SUCCEEDED, FAILED, CANCELLED = range(5)
 STATE_NAMES = ("queued", "running", "succeeded", "failed", "cancelled")
 
 
-class Pace:
-    """How many calls of one function make a batch. It is 1 until they have been measured."""
+class BatchSize:
+    """How many calls of one function make a batch. It is 1 until the calls have been timed."""
 
-    __slots__ = ("batch",)
+    __slots__ = ("count",)
 
     def __init__(self) -> None:
-        self.batch = 1
+        self.count = 1
 
 
 class Function(Struct, frozen=True):
     key: int
     name: str
     code: bytes
-    pace: Pace
+    batch_size: BatchSize
 
 
 class Options(Struct, frozen=True):
@@ -44,45 +46,98 @@ class Options(Struct, frozen=True):
     retries: int = 3
     isolate: bool = False
     name: str | None = None
-    in_epoch: bool = False  # the end of the data is then no error
-    needs_room: bool = True  # false where the caller is the loop, which cannot wait for itself
+    in_epoch: bool = False  # If so, the end of the data is not an error.
+    needs_room: bool = True  # False if the caller is the event loop, which cannot wait for itself.
+
+
+class Dispatch(Enum):
+    """What a placement has done with the closure at the head of its lane."""
+
+    TAKEN = "The closure has left the queue, to run or to fail."
+    WAITS = "It cannot start yet, and younger closures may go ahead of it."
+    RESERVES = "It cannot start yet, and the idle workers are kept for it."
 
 
 class Placement(Protocol):
-    """What a closure needs beyond any free worker. Such a closure is never batched."""
+    """Decides where a closure runs, and what becomes of each of its attempts.
+
+    The rest of the core treats all closures alike, and asks the placement wherever they differ.
+    `AnyWorker` is the plain one, and the others change parts of it.
+    """
 
     @property
     def lane(self) -> Hashable:
         """Closures that wait for the same thing share a lane, and hold up no other lane."""
 
-    def release(self) -> None:
-        """The closure has settled."""
+    @property
+    def is_called_off(self) -> bool:
+        """Whether the placement itself wants the running attempt to stop."""
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a closure that has begun may be run again."""
+
+    @property
+    def awaits_caller(self) -> bool:
+        """Whether the running closure is waiting for something that only the user can send."""
+
+    def start(self, head: "Closure") -> Dispatch:
+        """Send the closure to a worker if it can go now. At least one worker is idle."""
+
+    def receive(self, message: Message) -> None:
+        """The running closure has sent this."""
+
+    def accepts(self, result: BatchResult) -> bool:
+        """Take note of a worker's answer. If this is false, the closure is queued again."""
+
+    def finished(self, closures: Sequence["Closure"], values: Sequence[Payload]) -> None: ...
+
+    def failed(self, closure: "Closure", failure: Failure, *, is_final: bool) -> None:
+        """`is_final` is false if the closure raised, since a peer's death may be the cause."""
+
+    def ran_out_of_data(self, closure: "Closure", failure: Failure | None) -> None:
+        """StopIteration has escaped. There is a `failure` if the dataset had not ended."""
+
+    def stopped(self, closure: "Closure") -> None:
+        """The attempt was told to stop, and has."""
+
+    def put_back(self, closures: Sequence["Closure"], *, was_lost: bool) -> None:
+        """These attempts never began, or their worker was lost."""
+
+    def cancel(self, closure: "Closure") -> None:
+        """The user, or its `timeout`, wants this unsettled closure stopped."""
+
+    def settled(self, closure: "Closure") -> None:
+        """Let go of whatever the closure held. This must not change the queue."""
 
 
-# Untracked, or the collector would walk a million of these again and again. The fields that
-# could close a cycle are cleared when the closure settles.
+# The garbage collector does not track these, or it would walk a million of them again and again.
+# So whatever could make a cycle is cleared when the closure settles.
 class Closure(Struct, gc=False, eq=False):
     function: Function
     arguments: Payload
     size: int
     options: Options
-    handles: list[Any] | None = None  # those among the arguments, kept alive
-    placement: Placement | None = None
-    watchers: list[Callable[[], object]] | None = None  # called once it has settled
+    handles: list[Any] | None = None  # The handles among its arguments, which it keeps alive.
+    datasets: tuple[int, ...] = ()  # The ids of those handles that are datasets.
 
-    number: int = -1  # its place in the order of scheduling, once it has one
+    # These two are set when the closure is accepted. Closures are numbered in that order.
+    placement: Placement = cast(Placement, None)
+    number: int = -1
+
     state: int = QUEUED
-    generation: int = 0  # in which the current attempt was taken
-    worker: int = 0  # its id
-    worker_index: int | None = None  # for events, and kept only while someone listens
+    generation: int = 0  # The generation in which its current attempt was taken.
+    worker: int = 0  # The id of that attempt's worker.
+    worker_index: int | None = None  # It is kept only while someone listens for events.
     attempt: int = 0
-    crashes: int = 0  # lost workers that count against `retries`
-    excused: int = 0  # those that do not
+    crashes: int = 0  # Lost workers that count against `retries`.
+    excused: int = 0  # Lost workers that do not.
+    records: int = 0  # How many it has taken from its datasets.
 
     is_stopping: bool = False
     value: Payload | None = None
-    failure: Failure | None = None  # its own, or the one that had it cancelled
-    reports: deque[tuple[int, bytes]] | None = None  # unread, each with its order of arrival
+    failure: Failure | None = None  # Its own error, or the one that had it cancelled.
+    reports: deque[tuple[int, bytes]] | None = None  # Unread reports, with their order of arrival.
 
     @property
     def name(self) -> str:
@@ -91,12 +146,6 @@ class Closure(Struct, gc=False, eq=False):
     @property
     def is_settled(self) -> bool:
         return self.state >= SUCCEEDED
-
-    def watch(self, watcher: Callable[[], object]) -> None:
-        self.watchers = [*(self.watchers or ()), watcher]
-
-    def unwatch(self, watcher: Callable[[], object]) -> None:
-        self.watchers = [other for other in self.watchers or () if other is not watcher] or None
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -1,27 +1,52 @@
 """What the core has decided, for the runtime to carry out."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from enum import Enum
 from logging import INFO, WARNING
 from typing import Any, NamedTuple
 
-from workers.wire.messages import Message
+from coordinator.core.closure import Closure
+from workers.wire.protocol.base import Message, Reply, Request
+
+
+class Topic(Enum):
+    """Something whose change a caller can wait for. A closure or a request is a topic too."""
+
+    PHASE = "The queue has moved to another phase, or has got an error."
+    ROOM = "The queue has room."
+    FLEET = "A host or worker has come or gone, or a host has received a shared value."
+    HOLD = "A save or restore has ended."
+    REPORT = "Paired with a closure: that closure has sent a report."
 
 
 class Event(NamedTuple):
+    """An entry for the log, the trace and the other views."""
+
     name: str
     level: int
     fields: dict[str, Any]
 
 
+@dataclass(eq=False, slots=True)
+class Pending:
+    """A request to a server or a host, and in time its reply."""
+
+    request: Request | None  # It is kept until the reply, since a reset may lose it.
+    reply: Reply | None = None
+
+
 class Effects:
+    """Collects effects in the order of their causes. The runtime empties it after each turn."""
+
     def __init__(self, wants_detail: Callable[[], bool] = lambda: False) -> None:
-        self.sends: list[tuple[int, Message | None]] = []  # None: hang up
-        self.calls: list[Callable[[], object]] = []  # to make outside the lock
-        self.env_requests: list[tuple[int, int]] = []  # a worker's index and restarts
+        self.sends: list[tuple[int, Message | None]] = []  # None means hanging up.
         self.events: list[Event] = []
-        self.deadline = -math.inf  # when the core next needs a `tick`
-        # Whether anyone listens for single closures. Their events would double a step's cost.
+        self.settled: list[Closure] = []
+        self.changed: list[Hashable] = []  # Topics whose waiters should look again.
+        self.env_requests: list[tuple[int, int]] = []  # Each is a worker's index and restarts.
+        self.cancel_manager = self.renew_manager = False
+        # Whether anyone listens for single closures. Their events would double a closure's cost.
         self.wants_detail = wants_detail
         self._warned: set[str] = set()
 
@@ -31,21 +56,15 @@ class Effects:
     def hang_up(self, peer: int) -> None:
         self.sends.append((peer, None))
 
-    def note(self, name: str, level: int = INFO, **fields: Any) -> None:
+    def answer(self, pending: Pending, reply: Reply) -> None:
+        pending.request, pending.reply = None, reply
+        self.changed.append(pending)
+
+    def log(self, name: str, level: int = INFO, **fields: Any) -> None:
         self.events.append(Event(name, level, fields))
 
     def warn(self, text: str) -> None:
         """Tell the user, who may not be reading the log. Each text is shown once."""
         if text not in self._warned:
             self._warned.add(text)
-            self.note("warning", WARNING, text=text)
-
-    def tick_by(self, deadline: float) -> float:
-        self.deadline = min(self.deadline, deadline)
-        return deadline
-
-    def is_due(self, deadline: float, now: float) -> bool:
-        """For use in a tick: a deadline that has not come yet asks for another."""
-        if deadline > now:
-            self.tick_by(deadline)
-        return deadline <= now
+            self.log("warning", WARNING, text=text)

@@ -1,7 +1,7 @@
-"""What becomes of a lost worker's closures: who is charged, and who is run again.
+"""What becomes of a lost worker's closures: which is charged for the loss, and which run again.
 
-Nothing is retried or settled until the servers have confirmed that the worker is banned,
-since a write of its may still be on the way.
+Nothing is retried or settled until the servers have confirmed that the worker is banned, since
+one of its writes may still be on its way to them.
 """
 
 from collections import deque
@@ -10,96 +10,96 @@ from logging import WARNING
 
 from coordinator.core.closure import Closure
 from coordinator.core.dispatch import Dispatcher
-from coordinator.core.effects import Effects
-from coordinator.core.fleet import Fleet, Worker
-from coordinator.core.queue import ClosureQueue
+from coordinator.core.placements.any_worker import Scheduler
+from coordinator.core.records import Worker
 from coordinator.core.servers import Servers
-from coordinator.core.talk import Exchange
-from workers.errors import WorkerCrashed
-from workers.wire import failures
-from workers.wire.messages import Exited
+from coordinator.core.staffing import Staffing
+from workers.common.errors import WorkerCrashed
+from workers.wire.protocol.supervisor import Exited
+from workers.wire.serialization import failures
 
-MAX_EXCUSED = 100  # losses that use up no retry, or a closure could evict workers for ever
+# Some losses use up no retry. They are limited too, or a closure could evict workers for ever.
+MAX_EXCUSED = 100
 
 
 @dataclass
 class _Loss:
-    fence: int
     worker: Worker
     cause: str
-    had_started: bool
-    is_charged: bool
+    had_started: bool  # Whether its first closure may have begun.
+    is_charged: bool  # Whether the loss counts against that closure's `retries`.
+    fence: int = 0
 
 
 class Losses:
+    """Owns the attempts of lost workers, until the servers have confirmed the ban."""
+
     def __init__(
-        self,
-        effects: Effects,
-        queue: ClosureQueue,
-        fleet: Fleet,
-        servers: Servers,
-        dispatcher: Dispatcher,
+        self, scheduler: Scheduler, staffing: Staffing, servers: Servers, dispatcher: Dispatcher
     ) -> None:
-        self.unconfirmed: deque[_Loss] = deque()
-        self._effects = effects
-        self._queue = queue
-        self._fleet = fleet
+        self._effects, self._queue = scheduler.effects, scheduler.queue
+        self._batches = scheduler.batches
+        self._staffing = staffing
         self._servers = servers
         self._dispatcher = dispatcher
+        self._unconfirmed: deque[_Loss] = deque()
 
-    def exited(self, worker: Worker, exited: Exited, now: float) -> None:
-        claim = exited.claim
-        had_started = False
+    def attempts(self) -> list[Closure]:
+        return [closure for loss in self._unconfirmed for closure in loss.worker.closures]
+
+    def clear(self) -> None:
+        self._unconfirmed.clear()
+
+    def exited(self, worker: Worker, exited: Exited) -> None:
+        claim, had_started = exited.claim, False
         if worker.closures and claim.batch == worker.batch:
-            self._dispatcher.take_values(worker, claim.values, now)
-            had_started = claim.started > worker.position
-        self._dispatcher.take_back(worker, 1, now)
-        cause = exited.cause + (f". Its last words:\n{exited.last_words}" * bool(exited.last_words))
+            self._dispatcher.take_values(worker, claim.values)
+            had_started = claim.started > worker.finished
+        self._dispatcher.take_back(worker, keep=1)
+        tail = f". Its last words:\n{exited.stderr_tail}" if exited.stderr_tail else ""
         is_charged = had_started and not exited.evicted
-        self._lose(_Loss(0, worker, cause, had_started, is_charged), exited.evicted, now)
+        self._lose(_Loss(worker, exited.cause + tail, had_started, is_charged), exited.evicted)
 
-    def out_of_reach(self, worker: Worker, cause: str, now: float) -> None:
-        """With no claim to go by, a closure is charged only if it was alone in its batch."""
+    def out_of_reach(self, worker: Worker, cause: str) -> None:
+        """Nothing says which closure was running. One is charged only if it was alone."""
         for closure in worker.closures:
-            closure.function.pace.batch = 1
+            closure.function.batch_size.count = 1
         is_charged = len(worker.closures) == 1 and not worker.host.is_leaving
-        self._lose(_Loss(0, worker, cause, True, is_charged), worker.host.is_leaving, now)
+        self._lose(_Loss(worker, cause, True, is_charged), worker.host.is_leaving)
 
-    def resolve(self, now: float) -> None:
-        while self.unconfirmed and self._servers.have_confirmed(self.unconfirmed[0].fence):
-            loss = self.unconfirmed.popleft()
+    def resolve(self) -> None:
+        while self._unconfirmed and self._servers.have_confirmed(self._unconfirmed[0].fence):
+            loss = self._unconfirmed.popleft()
             for closure in reversed(loss.worker.closures):
-                self._judge(closure, loss, now)
+                self._judge(closure, loss)
 
-    def _lose(self, loss: _Loss, evicted: bool, now: float) -> None:
-        self._fleet.remove(loss.worker, loss.cause, evicted, now)
+    def _lose(self, loss: _Loss, evicted: bool) -> None:
+        self._staffing.remove(loss.worker, loss.cause, evicted)
         is_awaited = bool(loss.worker.closures)
-        loss.fence = self._servers.fence(now, ban=loss.worker.id, is_awaited=is_awaited)
+        loss.fence = self._servers.fence(ban=loss.worker.id, is_awaited=is_awaited)
         if is_awaited:
-            self.unconfirmed.append(loss)
+            self._unconfirmed.append(loss)
 
-    def _judge(self, closure: Closure, loss: _Loss, now: float) -> None:
-        outcomes = self._dispatcher.outcomes
-        # A gang member that was called off may have died by itself, and then the gang is retried.
-        was_put_down = loss.worker.was_killed and self._dispatcher.must_stop(closure)
+    def _judge(self, closure: Closure, loss: _Loss) -> None:
+        placement = closure.placement
+        # An attempt that its gang had called off may have died by itself. The gang is then retried.
+        was_put_down = loss.worker.outstayed_grace and self._batches.must_stop(closure)
         if closure.is_stopping or self._queue.is_draining(closure) or was_put_down:
-            outcomes.mark_cancelled(closure, now)
+            placement.stopped(closure)
             return
         closure.crashes += loss.is_charged
         closure.excused += not loss.is_charged
-        is_unrepeatable = loss.had_started and isinstance(closure.placement, Exchange)
         is_spent = closure.crashes > closure.options.retries or closure.excused > MAX_EXCUSED
-        if is_unrepeatable or is_spent:
+        if is_spent or (loss.had_started and not placement.is_repeatable):
             error = WorkerCrashed(
                 f"{closure} lost its worker on {closure.crashes + closure.excused} attempt(s), "
                 f"with retries={closure.options.retries}. The last, {loss.worker}, {loss.cause}"
             )
-            outcomes.mark_failed(closure, failures.capture(error), now, is_final=True)
+            placement.failed(closure, failures.capture(error), is_final=True)
             return
         if loss.had_started:
             closure.attempt += 1
-            self._queue.retried += 1
-            self._effects.note(
-                "closure_retried", WARNING, **closure.describe() | loss.worker.describe()
-            )
-        outcomes.put_back([closure], now, was_lost=True)
+            self._queue.totals.retried += 1
+            fields = closure.describe() | loss.worker.describe()
+            self._effects.log("closure_retried", WARNING, **fields)
+        placement.put_back([closure], was_lost=True)

@@ -1,22 +1,33 @@
 """The queue of closures, and the generations that make an error a clean break.
 
-Each attempt is stamped with the generation in which it was taken, and `inflight` counts only
-those of the current one. The first error, or `cancel_all`, starts a new generation:
+A closure is *queued* until a worker takes it, and each run of it is an *attempt*. An attempt is
+stamped with the generation in which it was taken. `inflight` counts the attempts of the current
+generation, and `draining` counts older ones that have yet to stop.
 
-1. Queued closures are cancelled, and so is the cancellation manager.
-2. The attempts in flight become *draining*. When one comes back it settles its own closure and
-   nothing else: it never touches `inflight`, starts another cancel-all or is retried.
-3. When none is draining, `renew` installs a fresh manager, and the error can be reported.
+This is what happens from an error to the next closure that is accepted:
 
-Nothing new is accepted from the error until its report.
+1. `mark_failed` calls `cancel_all`, which keeps the error and starts a new generation. Queued
+   closures are cancelled, and the attempts in flight become draining. The runtime is asked to
+   cancel the cancellation manager, on which the user may have hung work of their own.
+2. The queue's owner sees the new generation. It interrupts the old attempts, and has the servers
+   refuse their writes. An old attempt that comes back settles its own closure and does nothing
+   else: it never touches `inflight`, starts another cancel-all, or is retried.
+3. When no attempt is draining, the manager's callbacks have run (`manager_cancelled`) and the
+   servers have confirmed, the owner calls `finish_draining`. That asks for a fresh manager.
+4. The user's next call that waits on the queue gets the error from `report_error`, and raises it.
+   Only then does `put` accept closures again.
+
+A cancel-all that the user asks for has no error, and so skips the last step.
 """
 
-import math
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
 from logging import DEBUG, INFO, WARNING
 
+from coordinator.core.backlog import Backlog
+from coordinator.core.barriers import Barriers
 from coordinator.core.closure import (
     CANCELLED,
     FAILED,
@@ -26,285 +37,245 @@ from coordinator.core.closure import (
     SUCCEEDED,
     Closure,
 )
-from coordinator.core.effects import Effects
-from workers.cancellation import CancellationManager
-from workers.wire.failures import summary
-from workers.wire.messages import Failure, Payload
-
-BATCH_BYTES = 2**20
+from coordinator.core.effects import Effects, Topic
+from workers.wire.protocol.base import Failure, Payload
+from workers.wire.serialization.failures import summary
 
 
-@dataclass(eq=False)
-class Barrier:
-    """Counts the unsettled closures that were scheduled before it."""
+class Phase(Enum):
+    ACCEPTING = "New closures are accepted. This is the only phase in which they are."
+    WINDING_DOWN = "A dataset has ended. Closures that have begun may finish before the drain."
+    DRAINING = "A cancel-all is waiting for the old generation to stop."
+    REPORTING = "The old generation has stopped, and its error has yet to be raised to the user."
+    CLOSING = "The last generation is draining."
+    CLOSED = "Nothing is queued or running, and nothing will be again."
 
-    number: int
-    remaining: int
+
+# For each phase, the events that can happen in it and the phases that they lead to. Every move
+# into DRAINING starts a new generation, and so does a move into CLOSING from any phase but that.
+TRANSITIONS = {
+    Phase.ACCEPTING: {
+        "cancel all": Phase.DRAINING,
+        "end of data": Phase.WINDING_DOWN,
+        "close": Phase.CLOSING,
+    },
+    Phase.WINDING_DOWN: {"cancel all": Phase.DRAINING, "close": Phase.CLOSING},
+    Phase.DRAINING: {
+        "drained": Phase.ACCEPTING,
+        "drained with an error": Phase.REPORTING,
+        "close": Phase.CLOSING,
+    },
+    Phase.REPORTING: {
+        "reported": Phase.ACCEPTING,
+        "cancel all": Phase.DRAINING,  # This happens only if the user cancels the fresh manager.
+        "close": Phase.CLOSING,
+    },
+    Phase.CLOSING: {"drained": Phase.CLOSED, "drained with an error": Phase.CLOSED},
+    Phase.CLOSED: {"reported": Phase.CLOSED},
+}
+
+_ACCEPTING = Phase.ACCEPTING  # `put` is hot, and a global is quicker than an enum's member.
+
+
+@dataclass(slots=True)
+class Totals:
+    scheduled: int = 0
+    retried: int = 0
+    settled: Counter[int] = field(default_factory=Counter)  # The keys are the final states.
+    errors_reported: int = 0
 
 
 class ClosureQueue:
-    def __init__(
-        self,
-        effects: Effects,
-        max_queued: float,
-        max_queued_bytes: float,
-        new_manager: Callable[[], CancellationManager] = CancellationManager,
-    ) -> None:
+    """Owns the phase, the generation, and every change of a closure's state.
+
+    The order of the queued closures is the backlog's business, and `join` is the barriers'.
+    """
+
+    def __init__(self, effects: Effects, backlog: Backlog, barriers: Barriers) -> None:
+        self.phase = Phase.ACCEPTING
         self.generation = 0
-        self.cancellation_manager = new_manager()
-        self.queued = self.queued_bytes = self.inflight = self.draining = 0
-        self.scheduled = self.retried = 0
-        self.totals = {SUCCEEDED: 0, FAILED: 0, CANCELLED: 0}
-
-        self.error: Failure | None = None  # waiting to be reported
-        self.reports = 0
-        self.is_accepting = True
-        self.is_recovering = False  # from an error or `cancel_all` until `renew`
-        self.is_winding_down = False
-        self.is_closed = False
-
-        self.held_from: float = math.inf  # closures from this number on may not start
-        self.barriers: list[Barrier] = []
-        self.just_settled: list[int] | None = None  # kept while a server wants to know
-
+        self.inflight = self.draining = 0
+        self.error: Failure | None = None  # The first error, from its arrival until its report.
+        self.totals = Totals()
         self._effects = effects
-        self._max_queued, self._max_queued_bytes = max_queued, max_queued_bytes
-        self._new_manager = new_manager
+        self._backlog = backlog
+        self._barriers = barriers
+        self._awaits_manager = False
         self._last_reported: Failure | None = None
-        # A cancelled closure stays in its lane until it reaches the front or is swept.
-        self._main: deque[Closure] = deque()
-        self._lanes: dict[Hashable, deque[Closure]] = {None: self._main}
-        self._unswept = 0
+        self._history: deque[str] = deque(maxlen=16)
 
-    # In
-
-    def has_room(self, size: int) -> bool:
-        """A closure larger than the whole allowance gets in when the queue is empty."""
-        fits = self.queued < self._max_queued and self.queued_bytes + size <= self._max_queued_bytes
-        return fits or not self.queued
+    # Closures on their way to a worker
 
     def put(self, closure: Closure, needs_room: bool = True) -> bool:
-        """False, with nothing queued, if there is no room or an error is unreported."""
-        if not self.is_accepting or (needs_room and not self.has_room(closure.size)):
+        """Returns false, with nothing queued, if there is no room or the queue is not accepting."""
+        if self.phase is not _ACCEPTING or (
+            needs_room and not self._backlog.has_room(closure.size)
+        ):
             return False
-        closure.number, closure.generation = self.scheduled, self.generation
-        self.scheduled += 1
-        self.queued += 1
-        self.queued_bytes += closure.size
-        (self._main if closure.placement is None else self._lane(closure)).append(closure)
+        closure.number, closure.generation = self.totals.scheduled, self.generation
+        self.totals.scheduled += 1
+        self._backlog.add(closure)
         if self._effects.wants_detail():
-            self._effects.note("closure_queued", DEBUG, **closure.describe())
-        if closure.is_stopping:  # cancelled while it waited for room
+            self._effects.log("closure_queued", DEBUG, **closure.describe())
+        if closure.is_stopping:  # The user cancelled it while it waited for room.
             self.mark_cancelled(closure)
         return True
 
-    def put_all(self, closures: Sequence[Closure]) -> bool:
-        """All or none. There need be room only for the first."""
-        return all(self.put(closure, closure is closures[0]) for closure in closures)
-
-    def put_back(self, closures: Sequence[Closure]) -> None:
-        """Return attempts to the front, where they need no room, unless they are unwanted."""
-        for closure in reversed(closures):
-            is_surplus = self.is_winding_down and not closure.attempt
-            if closure.is_stopping or self.is_draining(closure) or is_surplus:
-                self.mark_cancelled(closure)
-                continue
-            self._leave(closure)
-            closure.state = QUEUED
-            self.queued += 1
-            self.queued_bytes += closure.size
-            self._lane(closure).appendleft(closure)
-
-    # Out
-
-    def heads(self) -> list[Closure]:
-        """The closures that could be taken next, one from each lane, oldest first."""
-        heads = []
-        for key, lane in list(self._lanes.items()):
-            while lane and lane[0].state != QUEUED:
-                lane.popleft()
-            if lane and lane[0].number < self.held_from:
-                heads.append(lane[0])
-            elif not lane and key is not None:
-                del self._lanes[key]
-        return heads if len(heads) < 2 else sorted(heads, key=lambda head: head.number)
-
-    def get(self, head: Closure, worker: int, most: int = 1) -> list[Closure]:
-        """Take `head` and, if they are known to be short, up to `most` with those behind it."""
-        lane = self._main if head.placement is None else self._lane(head)
-        assert lane[0] is head
-        batch, size = [lane.popleft()], head.size
-        if most > 1 and head.placement is None:
-            room = 1.0001 - 1 / head.function.pace.batch
-            while lane and len(batch) < most:
-                closure = lane[0]
-                if closure.state == QUEUED:
-                    room -= 1 / closure.function.pace.batch
-                    if room < 0 or size + closure.size > BATCH_BYTES:
-                        break
-                    if closure.placement is not None or closure.number >= self.held_from:
-                        break
-                    batch.append(closure)
-                    size += closure.size
-                lane.popleft()
-        generation = self.generation
+    def take(self, first: Closure, worker: int, most: int = 1) -> list[Closure]:
+        """Begin an attempt of `first` on `worker`, in a batch of up to `most` closures."""
+        batch, generation = self._backlog.take(first, most), self.generation
         for closure in batch:
             closure.state, closure.generation, closure.worker = RUNNING, generation, worker
-        self.queued -= len(batch)
-        self.queued_bytes -= size
         self.inflight += len(batch)
         return batch
 
-    # Outcomes
+    def put_back(self, closures: Sequence[Closure]) -> None:
+        """Queue lost or unstarted attempts again, at the front, unless they are now unwanted."""
+        for closure in reversed(closures):
+            is_surplus = self.phase is Phase.WINDING_DOWN and not closure.attempt
+            if closure.is_stopping or self.is_draining(closure) or is_surplus:
+                self.mark_cancelled(closure)
+            else:
+                self._uncount(closure)
+                closure.state = QUEUED
+                self._backlog.add(closure, to_front=True)
+
+    # How a closure settles
 
     def mark_finished(self, closures: Sequence[Closure], values: Sequence[Payload | None]) -> None:
         for closure, value in zip(closures, values, strict=True):
             closure.value = value
         self._settle(closures, SUCCEEDED)
 
-    def mark_failed(self, closure: Closure, failure: Failure, *, gently: bool = False) -> None:
-        """`gently` is for the end of the data, which lets running closures finish."""
-        is_news = self.would_cancel_all(closure)
+    def mark_failed(
+        self, closure: Closure, failure: Failure, *, is_end_of_data: bool = False
+    ) -> None:
+        fails_all = self.would_fail_all(closure)
         closure.failure = failure
         self._settle([closure], FAILED)
-        if is_news:
-            (self._wind_down if gently else self.cancel_all)(failure)
+        if fails_all and not is_end_of_data:
+            self.cancel_all(failure)
+        elif fails_all and self.phase is Phase.ACCEPTING:
+            self.error = failure
+            self._move("end of data")
+            self._drop([each for each in self._backlog.waiting() if not each.attempt], CANCELLED)
 
     def mark_cancelled(self, closure: Closure, cause: Failure | None = None) -> None:
-        """Settle a closure that is not running. One that had timed out has failed."""
-        timed_out = closure.failure is not None
+        """Settle a closure that is no longer running. One that was stopped by its timeout fails."""
+        has_timed_out = closure.failure is not None
         closure.failure = closure.failure or cause or self.error
-        self._settle([closure], FAILED if timed_out else CANCELLED)
+        self._settle([closure], FAILED if has_timed_out else CANCELLED)
 
-    def would_cancel_all(self, closure: Closure) -> bool:
+    def would_fail_all(self, closure: Closure) -> bool:
+        """Whether an error of this closure becomes the queue's error."""
         return not (closure.options.isolate or closure.is_stopping or self.is_draining(closure))
 
     def is_draining(self, closure: Closure) -> bool:
         return closure.generation != self.generation
 
-    # Generations
+    # From one generation to the next
 
-    def cancel_all(self, error: Failure | None = None, *, settle_as: int = CANCELLED) -> None:
-        if self.is_winding_down:
-            self.error = error or self.error  # a real error matters more than the end of data
-        else:
-            # Nothing has been accepted since the last one, but the user may have spent its manager.
-            is_done = self.error is not None and not self.cancellation_manager.is_cancelled
-            self.error = self.error or error
-            if self.is_recovering or is_done:
-                return
-        self.is_accepting, self.is_recovering, self.is_winding_down = False, True, False
+    def cancel_all(self, error: Failure | None = None, *, queued_become: int = CANCELLED) -> None:
+        # The first error is the one that is kept, but any error outranks the end of the data.
+        is_outranked = self.phase is Phase.WINDING_DOWN and error is not None
+        if self.error is None or is_outranked:
+            self.error = error
+            self._effects.changed.append(Topic.PHASE)
+        # In the other phases nothing has been accepted since the last cancel-all.
+        if self.phase in (Phase.ACCEPTING, Phase.WINDING_DOWN):
+            self._move("cancel all")
+            self._start_generation(WARNING if error else INFO, "requested", queued_become)
+
+    def manager_cancelled(self) -> None:
+        """The manager's callbacks have run. If we had not asked for that, the user cancelled it."""
+        if "cancel all" in TRANSITIONS[self.phase]:
+            self._move("cancel all")
+            self._start_generation(INFO, "requested", CANCELLED)
+        self._awaits_manager = False
+
+    @property
+    def has_drained(self) -> bool:
+        return not (self.draining or self._awaits_manager)
+
+    def finish_draining(self) -> None:
+        assert self.has_drained
+        self._move("drained" if self.error is None else "drained with an error")
+        if self.phase is not Phase.CLOSED:
+            self._effects.renew_manager = True
+            self._effects.log("generation_started", generation=self.generation)
+
+    def report_error(self, since: int) -> Failure | None:
+        """The error for a call that began when `totals.errors_reported` was `since`, if any.
+
+        Every call that was already waiting gets the error, and a later call does not.
+        """
+        if self.error is not None and "reported" in TRANSITIONS[self.phase]:
+            self._last_reported, self.error = self.error, None
+            self.totals.errors_reported += 1
+            self._move("reported")
+        return self._last_reported if self.totals.errors_reported != since else None
+
+    def close(self) -> None:
+        was_draining = self.phase is Phase.DRAINING
+        self._move("close")
+        if not was_draining:
+            self._start_generation(DEBUG, "closing", CANCELLED)
+
+    def recount(self, attempts: Sequence[Closure]) -> None:
+        """Repair the counts from the attempts that really exist, after an interrupted call."""
+        self.draining = sum(map(self.is_draining, attempts))
+        self.inflight = len(attempts) - self.draining
+        known = self.totals.settled.total() + self._backlog.count + len(attempts)
+        self.totals.settled[CANCELLED] += self.totals.scheduled - known
+
+    def _move(self, event: str) -> None:
+        self._history.append(f"{event!r} while {self.phase.name} in generation {self.generation}")
+        if event not in TRANSITIONS[self.phase]:
+            raise AssertionError(f"the last of these cannot happen: {'; '.join(self._history)}")
+        self.phase = TRANSITIONS[self.phase][event]
+        self._effects.changed.append(Topic.PHASE)
+
+    def _start_generation(self, level: int, request: str, queued_become: int) -> None:
         self.generation += 1
-        request = "closing" if self.is_closed else "requested"
-        self._effects.note(
+        self._effects.log(
             "cancel_all",
-            WARNING if error else DEBUG if self.is_closed else INFO,
+            level,
             generation=self.generation,
             cause=summary(self.error) if self.error else request,
-            queued=self.queued,
+            queued=self._backlog.count,
             draining=self.inflight,
         )
         self.draining, self.inflight = self.inflight, 0
-        self._drop_queued(lambda closure: True, settle_as)
-        self._effects.calls.append(self.cancellation_manager.start_cancel)
+        self._drop(self._backlog.waiting(), queued_become)
+        self._effects.cancel_manager = self._awaits_manager = True
 
-    def renew(self) -> None:
-        assert self.is_recovering and not (self.is_winding_down or self.draining)
-        self.is_recovering = False
-        if not self.is_closed:
-            self.cancellation_manager = self._new_manager()
-            self.is_accepting = self.error is None
-            self._effects.note("generation_started", generation=self.generation)
-
-    def report(self, since: int) -> Failure | None:
-        """The error for a call that began waiting when `reports` was `since`, if there is one."""
-        if self.error is not None and not self.is_recovering:
-            self._last_reported, self.error = self.error, None
-            self.reports += 1
-            self.is_accepting = not self.is_closed
-        return self._last_reported if self.reports != since else None
-
-    def close(self) -> None:
-        if not self.is_closed:
-            self.is_closed, self.is_accepting = True, False
-            self.cancel_all()
-
-    def barrier(self) -> Barrier:
-        """The caller removes it from `barriers` when it has stopped waiting."""
-        self.barriers.append(Barrier(self.scheduled, self.queued + self.inflight + self.draining))
-        return self.barriers[-1]
-
-    def withdraw(self, closure: Closure, attempts: Sequence[Closure]) -> None:
-        """Undo a `put` or `get` of `closure` that was interrupted at an unknown point."""
-        closure.state = CANCELLED
-        waiting = self._waiting()
-        self.queued, self.queued_bytes = len(waiting), sum(other.size for other in waiting)
-        self.draining = sum(map(self.is_draining, attempts))
-        self.inflight = len(attempts) - self.draining
-        self.totals[CANCELLED] += (
-            self.scheduled - sum(self.totals.values()) - self.queued - len(attempts)
-        )
-
-    def _wind_down(self, error: Failure) -> None:
-        if not self.is_winding_down:
-            self.error = error
-            self.is_accepting, self.is_recovering, self.is_winding_down = False, True, True
-            self._drop_queued(lambda closure: not closure.attempt, CANCELLED)
-
-    def _drop_queued(self, is_unwanted: Callable[[Closure], bool], state: int) -> None:
-        unwanted = [closure for closure in self._waiting() if is_unwanted(closure)]
-        for closure in unwanted:
+    def _drop(self, queued: list[Closure], state: int) -> None:
+        for closure in queued:
             closure.failure = self.error
-        self._settle(unwanted, state)
-        self._sweep()
+        self._settle(queued, state)
+        self._backlog.sweep()
 
     def _settle(self, closures: Sequence[Closure], state: int) -> None:
         for closure in closures:
             if closure.state == RUNNING and closure.generation == self.generation:
-                self.inflight -= 1  # the common case, without a call
+                self.inflight -= 1  # This is `_uncount`'s common case, without the cost of a call.
             else:
-                self._leave(closure)
+                self._uncount(closure)
             closure.state, closure.arguments, closure.handles = state, b"", None
-            if closure.placement is not None:
-                closure.placement.release()
-                closure.placement = None
-            if closure.watchers is not None:
-                self._effects.calls += closure.watchers
-                closure.watchers = None
+            closure.placement.settled(closure)
         assert self.inflight >= 0
-        self.totals[state] += len(closures)
-        for barrier in self.barriers:
-            barrier.remaining -= sum([closure.number < barrier.number for closure in closures])
-        if self.just_settled is not None:
-            self.just_settled += [closure.number for closure in closures]
-        if self._unswept > self.queued + 1024:
-            self._sweep()
+        self.totals.settled[state] += len(closures)
+        self._barriers.settled(closures)
+        self._effects.settled += closures
         if self._effects.wants_detail():
             for closure in closures:
-                self._effects.note(f"closure_{STATE_NAMES[state]}", DEBUG, **closure.describe())
+                self._effects.log(f"closure_{STATE_NAMES[state]}", DEBUG, **closure.describe())
 
-    def _leave(self, closure: Closure) -> None:
+    def _uncount(self, closure: Closure) -> None:
         assert not closure.is_settled, f"{closure} is already {STATE_NAMES[closure.state]}"
         if closure.state == QUEUED:
-            self.queued -= 1
-            self.queued_bytes -= closure.size
-            self._unswept += 1
+            self._backlog.remove(closure)
         elif self.is_draining(closure):
             self.draining -= 1
         else:
             self.inflight -= 1
-
-    def _lane(self, closure: Closure) -> deque[Closure]:
-        key = None if closure.placement is None else closure.placement.lane
-        return self._lanes[key] if key in self._lanes else self._lanes.setdefault(key, deque())
-
-    def _waiting(self) -> list[Closure]:
-        lanes = self._lanes.values()
-        return [closure for lane in lanes for closure in lane if closure.state == QUEUED]
-
-    def _sweep(self) -> None:
-        self._unswept = 0
-        for lane in self._lanes.values():
-            waiting = [closure for closure in lane if closure.state == QUEUED]
-            lane.clear()
-            lane.extend(waiting)

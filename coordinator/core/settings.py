@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from workers.wire.messages import Payload
+from workers.wire.protocol.base import Payload
 
 
 @dataclass(frozen=True)
 class Settings:
-    workers: int | None = None  # None: as many as the hosts offer
+    workers: int | None = None  # With None, there are as many as the hosts offer.
     servers: int = 1
     max_queued: float = 262_144
     max_queued_bytes: float = 2**30
@@ -17,7 +17,7 @@ class Settings:
     server_timeout: float = 60.0
     setup: Payload | None = None
     has_env_function: bool = False
-    run: int = 0
+    run_id: int = 0
     seed: int = 0
     async_backend: str = "asyncio"
     log_level: int = 0

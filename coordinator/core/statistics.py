@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from coordinator.core.closure import CANCELLED, FAILED, SUCCEEDED
-from coordinator.core.fleet import Worker
-from coordinator.core.machine import Machine
-from coordinator.core.servers import Server
+from coordinator.core.placements.any_worker import Scheduler
+from coordinator.core.records import Worker
+from coordinator.core.servers import Server, Servers
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class ProcessStatistics:
     host: str | None
     state: str
     restarts: int = 0
-    closure: str | None = None  # the name of the one that a worker is running
+    closure: str | None = None  # The name of the closure that a worker is running.
 
 
 @dataclass(frozen=True)
@@ -39,24 +39,23 @@ class Statistics:
     servers: tuple[ProcessStatistics, ...]
 
 
-def snapshot(machine: Machine) -> Statistics:
-    queue = machine.queue
-    workers = sorted(machine.fleet.workers.values(), key=lambda worker: worker.slot.index)
-    servers = sorted(machine.servers.by_id.values(), key=lambda server: server.index)
+def snapshot(scheduler: Scheduler, servers: Servers, workers_lost: int) -> Statistics:
+    queue, backlog, totals = scheduler.queue, scheduler.backlog, scheduler.queue.totals
+    workers = sorted(scheduler.fleet.workers.values(), key=lambda worker: worker.slot.index)
     return Statistics(
         generation=queue.generation,
-        queued=queue.queued,
-        queued_bytes=queue.queued_bytes,
+        queued=backlog.count,
+        queued_bytes=backlog.bytes,
         inflight=queue.inflight,
         draining=queue.draining,
-        scheduled=queue.scheduled,
-        succeeded=queue.totals[SUCCEEDED],
-        failed=queue.totals[FAILED],
-        cancelled=queue.totals[CANCELLED],
-        retried=queue.retried,
-        workers_lost=machine.fleet.losses,
+        scheduled=totals.scheduled,
+        succeeded=totals.settled[SUCCEEDED],
+        failed=totals.settled[FAILED],
+        cancelled=totals.settled[CANCELLED],
+        retried=totals.retried,
+        workers_lost=workers_lost,
         workers=tuple(map(_of_worker, workers)),
-        servers=tuple(map(_of_server, servers)),
+        servers=tuple(map(_of_server, sorted(servers.by_id.values(), key=lambda each: each.index))),
     )
 
 

@@ -1,22 +1,20 @@
 """`c.diagnostics()`: what each host has, as told by a process that is thrown away afterwards."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 import msgspec
 
-from coordinator.api import checks
-from coordinator.observing.asking import Until, ask_hosts
-from coordinator.runtime.loop import Runtime
+from coordinator import checks
+from coordinator.runtime.waiting import Waits
 from workers.diagnostics.report import HostReport, Unavailable
-from workers.supervisor.examiners import SPARE_SECONDS
-from workers.wire import failures
-from workers.wire.messages import Examine, Reply
-from workers.wire.serialization import dumps
+from workers.supervisor.probes import SPARE_SECONDS
+from workers.wire.protocol.base import Reply
+from workers.wire.serialization import failures
+from workers.wire.serialization.payloads import dumps
 
 if TYPE_CHECKING:
-    from coordinator.api.session import Session
+    pass
 
 Probes: TypeAlias = Mapping[str, Callable[[], object]]
 
@@ -24,24 +22,13 @@ MAX_PROBES = 64
 MAX_PROBE_BYTES = 2**19
 
 
-async def diagnose(session: "Session", probes: Probes | None, timeout: float) -> list[HostReport]:
+async def diagnose(waits: Waits, probes: Probes | None, timeout: float) -> list[HostReport]:
     seconds = checks.seconds("timeout", timeout, may_be_zero=False)
-    packed = _packed({} if probes is None else probes)
-    session.check_open()
-    reports = await examine(session.runtime, session.until, packed, seconds)
-    session.check_open()
-    return reports
-
-
-async def examine(
-    runtime: Runtime, until: Until, probes: dict[str, bytes], seconds: float
-) -> list[HostReport]:
-    with runtime.lock:
-        hosts = {id: host.offer.host for id, host in runtime.machine.fleet.hosts.items()}
-    questions = dict.fromkeys(hosts, partial(Examine, seconds=seconds, probes=probes))
-    limit = seconds + SPARE_SECONDS + runtime.machine.settings.heartbeat_timeout
-    replies = await ask_hosts(runtime, until, questions, limit)
-    return [_report(name, replies.get(id)) for id, name in hosts.items()]
+    asked = waits.call(waits.core.diagnose, seconds, _packed({} if probes is None else probes))
+    limit = seconds + SPARE_SECONDS + waits.core.settings.heartbeat_timeout
+    await waits.replies([pending for _, pending in asked], timeout=limit)
+    waits.check_open()
+    return [_report(host, pending.reply) for host, pending in asked]
 
 
 def _packed(probes: Probes) -> dict[str, bytes]:
@@ -65,7 +52,7 @@ def _blank(host: str, why: Unavailable) -> HostReport:
 
 
 def _report(host: str, reply: Reply | None) -> HostReport:
-    if reply is None:
+    if reply is None or not (reply.value or reply.failure):
         return _blank(host, Unavailable("the host was lost, or did not answer"))
     if reply.failure is not None:
         return _blank(host, Unavailable(failures.summary(reply.failure)))

@@ -12,10 +12,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from coordinator.logs import log
-from workers.wire.tcp import Address
+from coordinator.runtime.loop import Runtime
+from workers.wire.transport.tcp import Address
 
 if TYPE_CHECKING:
-    from coordinator.api.session import Session
+    pass
 
 LOOPBACK = "127.0.0.1"
 REQUEST_SECONDS = 10.0
@@ -44,7 +45,7 @@ _STATES = {
 
 class Metrics(Collector):
     def __init__(self, target: object) -> None:
-        self._session: Session | None = None
+        self._runtime: Runtime | None = None
         is_users = isinstance(target, CollectorRegistry)
         self._registry = target if isinstance(target, CollectorRegistry) else CollectorRegistry()
         try:
@@ -56,10 +57,10 @@ class Metrics(Collector):
             ) from None
         self._server = None if is_users else _Server(_address(target), self._registry)
 
-    def attach(self, session: "Session") -> None:
-        self._session = session
+    def attach(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         if (server := self._server) is not None:
-            session.runtime.board.watch(server.socket, server.handle_request)
+            runtime.poller.watch(server.socket, server.handle_request)
             log.info("metrics_served", host=server.server_address[0], port=server.server_address[1])
 
     def close(self) -> None:
@@ -72,9 +73,9 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"coordinator_{name}", meaning)
 
     def collect(self) -> Iterator[Metric]:
-        if self._session is None:
+        if self._runtime is None:
             return
-        now = self._session.statistics()
+        now = self._runtime.read(self._runtime.core.statistics)
         for name, meaning in _GAUGES.items():
             yield GaugeMetricFamily(f"coordinator_{name}", meaning, getattr(now, name))
         for name, meaning in _COUNTERS.items():
@@ -103,7 +104,7 @@ class _Server(ThreadingHTTPServer):
             raise OSError(error.errno, f"{problem}. Choose another address.") from None
 
     def server_bind(self) -> None:
-        TCPServer.server_bind(self)  # without HTTPServer's reverse DNS look-up
+        TCPServer.server_bind(self)  # This skips HTTPServer's reverse DNS look-up.
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         self._connections.add(request)
@@ -114,7 +115,7 @@ class _Server(ThreadingHTTPServer):
         super().close_request(request)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        pass  # a scraper that hangs up is not the user's problem
+        pass  # A scraper that hangs up is not the user's problem.
 
 
 def _address(target: object) -> tuple[str, int]:

@@ -6,10 +6,11 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from coordinator.core.statistics import Statistics
+from coordinator.core import Statistics
+from coordinator.runtime.loop import Runtime
 
 if TYPE_CHECKING:
-    from coordinator.api.session import Session
+    pass
 
 REFRESH_SECONDS = 0.2
 
@@ -20,9 +21,9 @@ class ProgressBar:
         self._thread: threading.Thread | None = None
         self._display = _Notebook() if _is_in_notebook() else _Terminal()
 
-    def attach(self, session: "Session") -> None:
+    def attach(self, runtime: Runtime) -> None:
         self._thread = threading.Thread(
-            target=self._follow, args=(session,), name="coordinator-progress", daemon=True
+            target=self._follow, args=(runtime,), name="coordinator-progress", daemon=True
         )
         self._thread.start()
 
@@ -33,13 +34,14 @@ class ProgressBar:
         with suppress(OSError, ValueError):
             self._display.close()
 
-    def _follow(self, session: "Session") -> None:
+    def _follow(self, runtime: Runtime) -> None:
         # The rate is over the time when there was work, so it stands still between cells.
         looked_at, worked, settled_before, is_last = time.monotonic(), 0.0, 0, False
-        with suppress(OSError, ValueError):  # the terminal has gone, and the run need not
+        # The terminal may go away, and the run must not end with it.
+        with suppress(OSError, ValueError):
             while not is_last:
                 is_last = self._closing.wait(REFRESH_SECONDS)
-                now = session.statistics()
+                now = runtime.read(runtime.core.statistics)
                 settled = now.succeeded + now.failed + now.cancelled
                 elapsed = time.monotonic() - looked_at
                 looked_at += elapsed
@@ -78,7 +80,7 @@ class _Terminal:
         )
         self._task = self._progress.add_task("starting")
         self._progress.start()
-        self._progress.console.show_cursor()  # or SIGKILL would leave it hidden
+        self._progress.console.show_cursor()  # Otherwise a SIGKILL would leave the cursor hidden.
 
     def show(self, settled: int, total: int, caption: str) -> None:
         self._progress.update(

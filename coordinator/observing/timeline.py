@@ -16,7 +16,8 @@ WIDTH_INCHES, DPI = 10, 160
 MAX_HEIGHT_INCHES = 40
 MAX_LABEL = 30
 
-_COLOURS = ("#4477aa", "#228833", "#66ccee", "#aa3377", "#ccbb44")  # for the busiest functions
+# The busiest functions get these.
+_COLOURS = ("#4477aa", "#228833", "#66ccee", "#aa3377", "#ccbb44")
 _OTHER, _STOPPED, _FAILED = "#bbbbbb", "#555555", "#cc3311"
 _BAD_ENDS = {
     "raised": ("closure raised or was lost", _FAILED),
@@ -24,7 +25,7 @@ _BAD_ENDS = {
     "interrupted": ("closure stopped", _STOPPED),
     "abandoned": ("closure stopped", _STOPPED),
 }
-_MARKS = {  # label, marker, colour, and distance from the middle of the lane
+_MARKS = {  # Each is a label, a marker, a colour, and a distance from the middle of the lane.
     "worker_lost": ("worker lost", "X", _FAILED, -0.42),
     "closure_retried": ("retry", "^", "#ee7733", 0.42),
     "server_lost": ("server lost", "D", _FAILED, 0),

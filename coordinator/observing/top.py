@@ -10,23 +10,22 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from coordinator.core.effects import Event
-from coordinator.core.statistics import Statistics, snapshot
-from coordinator.observing.asking import ask_hosts
-from coordinator.observing.diagnostics import examine
-from coordinator.observing.door import Door
-from workers.modes import drive
-from workers.wire.messages import Peek
+from coordinator.core import Event, Statistics
+from coordinator.observing.admin_socket import AdminSocket
+from coordinator.observing.diagnostics import diagnose
+from coordinator.runtime.loop import Runtime
+from coordinator.runtime.modes import Blocking
+from coordinator.runtime.waiting import Waits
+from workers.common.blocking import drive
+from workers.common.errors import CoordinatorClosed
 
 if TYPE_CHECKING:
-    from coordinator.api.session import Session
+    pass
 
 MAX_VIEWERS = 16
 MAX_REQUEST_BYTES = 64
@@ -43,9 +42,9 @@ class Death:
 
 @dataclasses.dataclass(frozen=True)
 class Status:
-    at: float  # in seconds since the coordinator opened
+    at: float  # This is in seconds since the coordinator opened.
     statistics: Statistics
-    running: list[tuple[int, int] | None]  # each worker's closure: its number and attempt
+    running: list[tuple[int, int] | None]  # Each is the number and attempt of a worker's closure.
     deaths: list[Death]
 
 
@@ -55,17 +54,18 @@ class Top:
         self._deaths: deque[Death] = deque(maxlen=RECENT_DEATHS)
         self._viewers: set[socket.socket] = set()
         self._closing = threading.Event()
-        self._door = Door(self._serve)
+        self._admin_socket = AdminSocket(self._serve)
 
-    def attach(self, session: "Session") -> None:
-        self._runtime = runtime = session.runtime
-        if not runtime.cluster._has_virtual_time:
+    def attach(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._waits = Waits(runtime, Blocking())  # Each viewer has a thread, in both APIs.
+        if not runtime.driver.is_virtual:
             runtime.observers.append(self._observe)
-            runtime.board.watch(self._door.listener, self._door.accept)
+            runtime.poller.watch(self._admin_socket.listener, self._admin_socket.accept)
 
     def close(self) -> None:
         self._closing.set()
-        self._door.close()
+        self._admin_socket.close()
         for viewer in list(self._viewers):
             with suppress(OSError):
                 viewer.shutdown(socket.SHUT_RDWR)
@@ -79,7 +79,7 @@ class Top:
     def _serve(self, viewer: socket.socket) -> None:
         self._viewers.add(viewer)
         try:
-            with suppress(OSError), viewer, viewer.makefile("rb") as requests:
+            with suppress(OSError, CoordinatorClosed), viewer, viewer.makefile("rb") as requests:
                 has_room = len(self._viewers) <= MAX_VIEWERS
                 while has_room and not self._closing.is_set():
                     answer = self._answer(requests.readline(MAX_REQUEST_BYTES))
@@ -98,31 +98,19 @@ class Top:
             case [b"stack", index] if index.isdigit():
                 return self._stack(int(index))
             case [b"examine", seconds] if seconds.isdigit():
-                return drive(examine(self._runtime, self._until, {}, int(seconds)))
+                return drive(diagnose(self._waits, None, max(int(seconds), 1)))
         return None
 
     def _status(self) -> Status:
-        machine = self._runtime.machine
-        with self._runtime.lock:
-            now = snapshot(machine)
-            busy = [worker for worker in machine.fleet.workers.values() if worker.closures]
-            held = {w.slot.index: (w.closures[0].number, w.closures[0].attempt) for w in busy}
+        core = self._runtime.core
+        now, closures = self._runtime.read(lambda: (core.statistics(), core.running()))
+        held = {index: (closure.number, closure.attempt) for index, closure in closures.items()}
         running = [held.get(worker.index) for worker in now.workers]
         return Status(time.monotonic() - self._began, now, running, list(self._deaths))
 
     def _stack(self, index: int) -> str:
-        """Empty if there is no such worker, or no answer."""
-        with self._runtime.lock:
-            workers = self._runtime.machine.fleet.workers.values()
-            questions = {
-                w.host.id: partial(Peek, id=w.id) for w in workers if w.slot.index == index
-            }
-        replies = drive(ask_hosts(self._runtime, self._until, questions, STACK_SECONDS))
-        texts = [reply.value for reply in replies.values() if isinstance(reply.value, bytes)]
-        return b"".join(texts).decode()
-
-    async def _until(self, is_over: Callable[[], bool], seconds: float) -> None:
-        # The session's own way to wait may belong to an event loop, which this thread is not.
-        deadline = time.monotonic() + seconds
-        while not (is_over() or self._closing.wait(0.02)) and time.monotonic() < deadline:
-            pass
+        """It is empty if there is no such worker, or no answer."""
+        asked = self._waits.call(self._runtime.core.dump_stack, index)
+        drive(self._waits.replies(asked, timeout=STACK_SECONDS))
+        texts = [each.reply.value for each in asked if each.reply is not None]
+        return b"".join(text for text in texts if isinstance(text, bytes)).decode()

@@ -22,18 +22,19 @@ from logging import DEBUG
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from coordinator.core.effects import Event
-from coordinator.core.fleet import Worker
+from coordinator.core import SUCCEEDED, Closure, Event
 from coordinator.observing.text import printable, printable_lines
-from workers.wire.messages import Ending, Message, Ran, Run
+from coordinator.runtime.loop import Runtime
+from workers.wire.protocol.base import Message
+from workers.wire.protocol.worker import BatchResult, Ending, RunBatch
 
 if TYPE_CHECKING:
-    from coordinator.api.session import Session
+    pass
 
 WRITE_SECONDS = 0.1
-CLOSE_SECONDS = 30.0  # that closing waits for the disk
-MAX_BACKLOG = 2**20  # events that wait for a slow disk; more are counted and dropped
-GAP_MICROSECONDS = 0.002  # between neighbours, which a viewer's rounding must not make overlap
+CLOSE_SECONDS = 30.0  # Closing waits this long for the disk.
+MAX_BACKLOG = 2**20  # This many events may wait for a slow disk. More are counted and dropped.
+GAP_MICROSECONDS = 0.002  # This gap keeps a viewer's rounding from making neighbours overlap.
 
 _OUTCOMES = {
     Ending.RAISED: "raised",
@@ -44,10 +45,11 @@ _OUTCOMES = {
 
 @dataclass
 class _Batch:
-    worker: Worker
+    worker: int  # Its index.
+    closures: list[Closure]
     sent_at: float
     generation: int
-    calls: list[tuple[str, int, int]]  # name, number and attempt
+    calls: list[tuple[str, int, int]]  # Each is a closure's name, number and attempt.
 
 
 class Trace:
@@ -63,17 +65,18 @@ class Trace:
                 error.errno, f"`trace` cannot be written: {error.strerror}", path
             ) from None
         self._began = time.monotonic()
-        self._running: dict[int, _Batch] = {}  # by the worker's index
+        self._running: dict[int, _Batch] = {}  # The keys are the workers' indexes.
         self._lanes: set[int] = set()
         self._backlog: deque[tuple[int, Iterable[str]]] = deque()
-        self._added = self._written = self._dropped = 0  # each has one writer
+        # Each of these is written by one thread only.
+        self._added = self._written = self._dropped = 0
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._write, name="coordinator-trace", daemon=True)
 
-    def attach(self, session: "Session") -> None:
-        self._machine = session.machine
-        session.runtime.peers.tap = self._tap
-        session.runtime.observers.append(self._observe)
+    def attach(self, runtime: Runtime) -> None:
+        self._core = runtime.core
+        runtime.connections.tap = self._tap
+        runtime.observers.append(self._observe)
         self._thread.start()
 
     def close(self) -> None:
@@ -88,13 +91,13 @@ class Trace:
     # On the loop's thread, or under its lock
 
     def _tap(self, id: int, message: Message) -> None:
-        if (worker := self._machine.fleet.workers.get(id)) is None:
+        if (found := self._core.batch_of(id)) is None:
             return
-        index, now = worker.slot.index, time.monotonic()
-        if isinstance(message, Run):
-            calls = [(each.name, each.number, each.attempt) for each in worker.closures]
-            self._running[index] = _Batch(worker, now, message.generation, calls)
-        elif isinstance(message, Ran) and (batch := self._running.pop(index, None)):
+        (index, closures), now = found, time.monotonic()
+        if isinstance(message, RunBatch):
+            calls = [(each.name, each.number, each.attempt) for each in closures]
+            self._running[index] = _Batch(index, closures, now, message.generation, calls)
+        elif isinstance(message, BatchResult) and (batch := self._running.pop(index, None)):
             outcomes = ["returned"] * len(message.values)
             outcomes += [_OUTCOMES[message.ending]] if message.ending in _OUTCOMES else []
             marks = _aligned(message.marks, batch.sent_at, now)
@@ -109,7 +112,8 @@ class Trace:
     def _cut_short(self, index: int, outcome: str) -> None:
         """The times within the batch died with the worker, so the span starts with the batch."""
         if (batch := self._running.pop(index, None)) is not None:
-            calls, marks = batch.calls[batch.worker.position :], [batch.sent_at, time.monotonic()]
+            finished = sum(closure.state == SUCCEEDED for closure in batch.closures)
+            calls, marks = batch.calls[finished:], [batch.sent_at, time.monotonic()]
             self._add(self._spans(batch, calls, [outcome], marks), 1)
 
     def _add(self, lines: Iterable[str], count: int) -> None:
@@ -129,8 +133,8 @@ class Trace:
             while not is_last:
                 self._file.flush()
                 is_last = self._closing.wait(WRITE_SECONDS)
-                if queued != self._machine.queue.queued:
-                    queued, ts = self._machine.queue.queued, self._ts(time.monotonic())
+                if queued != self._core.queued:
+                    queued, ts = self._core.queued, self._ts(time.monotonic())
                     self._put([_line(ph="C", name="queued", ts=ts, args={"closures": queued})])
                 for _ in range(len(self._backlog)):
                     count, lines = self._backlog.popleft()
@@ -162,8 +166,8 @@ class Trace:
         outcomes: list[str],
         marks: list[float],
     ) -> Iterator[str]:
-        yield from self._lane(batch.worker.slot.index)
-        tid, times = _tid(batch.worker.slot.index), itertools.pairwise(map(self._ts, marks))
+        yield from self._lane(batch.worker)
+        tid, times = _tid(batch.worker), itertools.pairwise(map(self._ts, marks))
         for (name, number, attempt), outcome, (start, end) in zip(
             calls, outcomes, times, strict=False
         ):
@@ -205,4 +209,5 @@ def _line(**event: Any) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _quoted(name: str) -> str:
-    return json.dumps(printable(name))  # one lone surrogate, and Perfetto refuses the whole file
+    # A single lone surrogate would make Perfetto refuse the whole file.
+    return json.dumps(printable(name))

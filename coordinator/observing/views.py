@@ -1,16 +1,16 @@
 """The views that a coordinator's options ask for: opened before the run, and closed after it."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from coordinator.extras import require
+from coordinator.runtime.loop import Runtime
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
-    from coordinator.api.session import Session
 
 MetricsTarget: TypeAlias = "int | str | CollectorRegistry"
 
@@ -18,27 +18,19 @@ MetricsTarget: TypeAlias = "int | str | CollectorRegistry"
 class View(Protocol):
     """Making one takes its file or port, so that a mistake is raised before any process starts."""
 
-    def attach(self, session: "Session") -> None: ...
+    def attach(self, runtime: Runtime) -> None: ...
     def close(self) -> None: ...
 
 
-@contextmanager
 def open_views(
+    opened: ExitStack,
     progress: bool,
     trace: str | os.PathLike[str] | None,
     metrics: "MetricsTarget | None",
     top: bool,
-) -> Iterator[Callable[["Session"], None]]:
-    """Yields a function that hands the views over to a session, before its loop has started."""
-    with ExitStack() as stack:
-        views = [stack.enter_context(closing(v)) for v in _views(progress, trace, metrics, top)]
-
-        def hand_over(session: "Session") -> None:
-            for view in views:
-                view.attach(session)
-            session.on_close.append(stack.pop_all().close)
-
-        yield hand_over
+) -> list[View]:
+    """`opened` closes them. Each must be attached to the runtime before its loop starts."""
+    return [opened.enter_context(closing(view)) for view in _views(progress, trace, metrics, top)]
 
 
 def _views(
@@ -47,7 +39,7 @@ def _views(
     metrics: "MetricsTarget | None",
     top: bool,
 ) -> Iterator[View]:
-    if top and hasattr(os, "memfd_create"):  # not on macOS, nor in conda-forge's Python
+    if top and hasattr(os, "memfd_create"):  # macOS lacks it, as does conda-forge's Python.
         from coordinator.observing.top import Top
 
         yield Top()

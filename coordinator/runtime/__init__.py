@@ -1,1 +1,1 @@
-"""Carries out what the core decides: sockets, time and threads."""
+"""Carries out what the core decides. Only this package has the lock and the current manager."""

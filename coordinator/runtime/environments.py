@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable
 
-from workers.handover import Handover
-from workers.wire import failures
-from workers.wire.messages import Failure
+from workers.common.queues import InterruptSafeQueue
+from workers.wire.protocol.base import Failure
+from workers.wire.serialization import failures
 
-EnvFunction = Callable[[int, int], dict[str, str]]  # of a worker's index and restarts
+EnvFunction = Callable[[int, int], dict[str, str]]  # It takes a worker's index and restarts.
 
 
 class Environments:
@@ -22,7 +22,7 @@ class Environments:
         self._function = function
         self._answer = answer
         self._is_inline = is_inline
-        self._requests: Handover[tuple[int, int] | None] = Handover()
+        self._requests: InterruptSafeQueue[tuple[int, int] | None] = InterruptSafeQueue()
         self._thread: threading.Thread | None = None
 
     def ask(self, index: int, restarts: int) -> None:

@@ -1,212 +1,288 @@
-"""The one task that feeds the core, and the ways into it from outside.
+"""The task that feeds the core, and the ways into the core from outside.
 
-One lock guards the core. Only `submit` changes much from the caller's own thread, because a
-hop through the loop would cost more than a whole closure. Every other change is a job for the
-loop's thread, where Ctrl-C cannot land halfway through it.
+One lock guards the core, and only this file takes it. Other code passes in one of the core's own
+methods, with its arguments:
+
+    read(query)          runs here and now, and must change nothing
+    call(command)        runs on the loop's thread, and returns its result
+    send(command)        is the same, but never waits for a loop that the caller may be holding up
+    call_soon(command)   never waits, and is safe in a finalizer or a signal handler
+
+Commands run on the loop's thread because Ctrl-C cannot land there, halfway through one. The
+exception is `submit`: a hop to the loop would cost more than a whole closure does. It changes the
+core from the caller's thread, and repairs it if it is interrupted.
 """
 
 import logging
-import queue
+import math
+import os
 import threading
 import traceback
-from collections.abc import Callable
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
-from coordinator.core.closure import Closure
-from coordinator.core.effects import Effects, Event
-from coordinator.core.machine import Machine
-from coordinator.core.settings import Settings
+from coordinator.core import Closure, CoordinatorState, Event, Settings, Topic
 from coordinator.logs import log, logger
+from coordinator.runtime.connections import Connections
+from coordinator.runtime.driver import Driver
 from coordinator.runtime.environments import EnvFunction, Environments
+from coordinator.runtime.managers import GenerationManager
+from coordinator.runtime.modes import Outcome
 from coordinator.runtime.output import warn_if_stuck
-from coordinator.runtime.peers import Peers
-from workers.cancellation import CancellationManager
-from workers.clock import AwakeClock
-from workers.wire import segments
-from workers.wire.messages import Configure, Failure
+from coordinator.runtime.watchers import Callback, Watchers
+from workers.common.cancellation import CancellationManager
+from workers.common.clock import AwakeClock
+from workers.common.errors import SerializationError
+from workers.common.queues import InterruptSafeQueue
+from workers.wire.memory import segments
+from workers.wire.protocol.base import Failure
+from workers.wire.protocol.supervisor import Configure
 
-if TYPE_CHECKING:
-    from coordinator.clusters.base import Cluster
-
+P = ParamSpec("P")
 T = TypeVar("T")
 
-# A turn of the event loop costs as much as a round trip to a worker. So with a thread to itself,
-# the loop waits on the links directly: briefly for the caller, and longer for a running batch.
+# A turn of the event loop costs as much as a round trip to a worker. So when the loop has a thread
+# to itself, it goes on polling the connections: briefly when idle, and longer while closures run.
 LINGER_SECONDS, MAX_LINGER_SECONDS = 0.002, 0.1
 
 
 class Runtime:
+    """Owns the core, its lock, the current cancellation manager, and everyone who is waiting."""
+
     def __init__(
         self,
         settings: Settings,
         configure: Configure,
-        cluster: "Cluster",
-        new_manager: Callable[[], CancellationManager],
+        driver: Driver,
         env: EnvFunction | None,
+        has_own_thread: bool,
     ) -> None:
-        self.lock = threading.RLock()
-        self.cluster = cluster
-        self.board = cluster._switchboard()
-        self.effects = Effects(partial(logger.isEnabledFor, logging.DEBUG))
-        self.machine = Machine(settings, self.effects, new_manager)
-        self.peers = Peers(self.machine, self.board, configure)
+        self.core = CoordinatorState(settings, partial(logger.isEnabledFor, logging.DEBUG))
+        self.driver = driver
+        self.poller = driver.poller()
+        self.connections = Connections(self.core, self.poller, configure)
+        self.manager: CancellationManager = GenerationManager(self._on_manager_cancelled)
         self.observers: list[Callable[[Event], object]] = [_log, warn_if_stuck]
-        self.waiters: dict[Callable[[], object], Callable[[], object]] = {}  # wake: is ready
-        self.thread: int | None = None
-        self.has_own_thread = False
+        self.has_own_thread = has_own_thread
+        self.is_forked = False
         self.crash: BaseException | None = None
-        self._clock: Callable[[], float] = lambda: self.peers.now
-        self._awake = AwakeClock()
-        self._environments = Environments(env, self._got_env, cluster._has_virtual_time)
+        self._lock = threading.RLock()
+        self._thread: int | None = None
+        self._watchers = Watchers()
+        self._replies: list[Callback] = []  # For the threads that are waiting in `call`.
+        self._environments = Environments(env, self._on_env, driver.is_virtual)
+        self._clock = AwakeClock()
+        self._real_time: Callable[[], float] | None = None
+        self._now = 0.0
+        self._deadline = -math.inf
+        self._cancelled_manager: CancellationManager | None = None  # The last the core was told of.
         self._has_ended = False
+        runtimes.add(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise SerializationError(
+            "a coordinator stays in its own process, as do its checkpoints and executors. The "
+            "closure refers to one, perhaps through a global or `self`; pass it only what it needs."
+        )
 
     @property
-    def now(self) -> float:
-        """For jobs."""
-        return self.peers.now
+    def is_on_loop(self) -> bool:
+        return threading.get_ident() == self._thread and not self._has_ended
 
-    async def run(self, started: Callable[[], object] = lambda: None) -> None:
-        """Serve until the core has finished. Cancelling this does not end it; closing does."""
+    # The ways in
+
+    def read(self, query: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        # On one line, there is no point between two lines at which the lock could be left held.
+        with self._lock: return query(*args, **kwargs)  # fmt: skip  # noqa: E701
+
+    def call(self, command: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        if self.is_on_loop:
+            with self._lock:
+                self._read_clock()
+                result = command(*args, **kwargs)
+            self._turn([], has_listened=False)
+            self.poller.wake()  # The loop may be asleep until a later deadline.
+            return result
+        outcome: Outcome[T] = Outcome()
+        self.poller.call_soon(partial(self._answer, outcome, partial(command, *args, **kwargs)))
+        if self._has_ended:
+            self.read(self.poller.run_pending)
+        return outcome.wait()
+
+    def send(self, command: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        if self.has_own_thread or self.is_on_loop:
+            self.call(command, *args, **kwargs)
+        else:
+            self.call_soon(command, *args, **kwargs)
+
+    def call_soon(self, command: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        if not self._has_ended:
+            self.poller.call_soon(partial(command, *args, **kwargs))
+
+    def submit(self, closure: Closure) -> bool:
+        """Queue a closure if that can be done now, and send it off if a worker is idle."""
+        with self._lock: return self._submit(closure)  # fmt: skip  # noqa: E701
+
+    # Waiting
+
+    def watch(
+        self, is_ready: Callable[[], object], topics: Iterable[Hashable], callback: Callback
+    ) -> bool:
+        """True if `is_ready()`. If not, the loop calls `callback` when one of `topics` changes."""
+        return self.read(self._watchers.add_unless, is_ready, topics, callback)
+
+    def unwatch(self, topics: Iterable[Hashable], callback: Callback) -> None:
+        self.read(self._watchers.remove, topics, callback)
+
+    def notify(self, topic: Hashable) -> None:
+        """Call the watchers of a topic that is not the core's."""
+        if self.is_on_loop or self._has_ended:
+            for callback in self.read(self._watchers.take, [topic]):
+                _guarded(callback)
+        else:
+            self.call_soon(lambda: self.core.effects.changed.append(topic))
+
+    # The loop
+
+    async def run(
+        self,
+        bring_hosts: Callable[["Runtime"], Coroutine[Any, Any, None]],
+        close_hosts: Callable[[], Awaitable[None]],
+        started: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Serve until the core has finished. Cancelling this does not end it, but closing does."""
         import anyio
 
-        self.thread = threading.get_ident()
-        self._clock = lambda: self._awake.read(anyio.current_time())
+        self._thread, self._real_time = threading.get_ident(), anyio.current_time
         started()
         with anyio.CancelScope(shield=True):
             try:
                 async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self.cluster._serve, self)
+                    tasks.start_soon(bring_hosts, self)
                     await self._serve()
                     tasks.cancel_scope.cancel()
             except Exception as error:
                 self.crash = error
-                traceback.print_exc()  # our own bug, which must not pass for a cancel
+                traceback.print_exc()  # It is our own bug, which must not pass for a cancel.
             finally:
                 self._end()
-                await self.cluster._aclose()
+                await close_hosts()
                 segments.empty_pool()
 
-    def submit(self, closure: Closure) -> bool:
-        """Queue a closure if that can be done now, and send it if a worker is waiting."""
-        machine = self.machine
-        with self.lock:
-            try:
-                if not machine.queue.put(closure, closure.options.needs_room):
-                    return False
-                if not (machine.fleet.idle or closure.is_stopping):
-                    return True
-                if machine.queue.queued == 1 and closure.placement is None and not closure.watchers:
-                    machine.dispatcher.dispatch(self.now)
-                    self.peers.send_all()
-                    if not self.effects.events:
-                        return True
-            except BaseException:
-                machine.withdraw(closure)
-                self.board.ring()
-                raise
-        self.board.ring()
-        return True
-
-    def post(self, job: Callable[[], object]) -> None:
-        """Have the loop run `job` under the lock, soon. Safe anywhere, finalizers included."""
-        if not self._has_ended:
-            self.board.post(job)
-
-    def nudge(self) -> None:
-        """Have the loop look at its waiters again, after a change made outside a job."""
-        self.post(lambda: None)
-
-    def call(self, job: Callable[[], T]) -> T:
-        """Have the loop run `job` under the lock, and return its result."""
-        if threading.get_ident() == self.thread:
-            with self.lock:
-                self.peers.now = self._clock()
-                result = job()
-            self._turn([], has_listened=False)
-            self.board.ring()  # the loop may be asleep until a later deadline
-            return result
-        outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
-
-        def run() -> None:
-            try:
-                answer = job(), None
-            except Exception as error:
-                answer = None, error  # type: ignore[assignment]
-            self.effects.calls.append(partial(outcome.put, answer))
-
-        with self.lock:
-            if self._has_ended:
-                return job()
-            self.board.post(run)
-        result, error = outcome.get()
-        if error is not None:
-            raise error
-        return result
-
-    def tell(self, job: Callable[[], object]) -> None:
-        """As `call`, but never wait for a loop that the caller's own code might be holding up."""
-        if self.has_own_thread or threading.get_ident() == self.thread:
-            self.call(job)
-        else:
-            self.post(job)
-
     def disown(self) -> None:
-        """In a forked child, where the loop's thread does not exist and the lock may be taken."""
-        self.lock, self._has_ended = threading.RLock(), True
-        self.machine.queue.is_accepting = False
+        """For a forked child, where the loop's thread does not exist and the lock may be held."""
+        self._lock, self._has_ended, self.is_forked = threading.RLock(), True, True
+        self.poller.disown()
 
     async def _serve(self) -> None:
-        board, machine = self.board, self.machine
-        while not machine.is_finished:
-            await self.cluster._wait_for(board, self.effects.deadline + self._awake.paused)
-            self._turn(board.wait(0))
-            until = self.now + MAX_LINGER_SECONDS
-            while self.has_own_thread and self.now < until and not machine.is_finished:
-                patience = until - self.now if machine.queue.inflight else LINGER_SECONDS
-                if not (jobs := board.wait(min(patience, self.effects.deadline - self.now))):
+        poller, core = self.poller, self.core
+        while not core.is_finished:
+            await self.driver.wait(poller, self._deadline + self._clock.paused)
+            self._turn([*poller.wait(0), poller.run_pending])
+            until = self._now + MAX_LINGER_SECONDS
+            while self.has_own_thread and self._now < until and not core.is_finished:
+                patience = until - self._now if core.inflight else LINGER_SECONDS
+                if not (jobs := poller.wait(min(patience, self._deadline - self._now))):
                     break
                 self._turn(jobs)
 
-    def _turn(self, jobs: list[Callable[[], object]], has_listened: bool = True) -> None:
-        effects = self.effects
-        with self.lock:
-            self.peers.now = now = self._clock()
+    def _turn(self, jobs: list[Callback], has_listened: bool = True) -> None:
+        """Run the jobs and the core under the lock, and then whatever may be the user's code."""
+        core, effects = self.core, self.core.effects
+        with self._lock:
+            self._read_clock()
             for job in jobs:
                 job()
-            self.machine.advance(now, has_listened)
-            self.peers.send_all()
+            if self.manager is not self._cancelled_manager and self.manager.is_cancelled:
+                self._cancelled_manager = self.manager
+                core.manager_cancelled()
+            core.advance(has_listened)
+            self.connections.send_all()
+            self._deadline = core.deadline
+            self._clock.expect(self._deadline)
             events, effects.events = effects.events, []
-            calls, effects.calls = effects.calls, []
-            wanted, effects.env_requests = effects.env_requests, []
-            self._awake.expect(effects.deadline)
-        for index, restarts in wanted:
-            self._environments.ask(index, restarts)
+            callbacks = self._take_callbacks()
         for event in events:
             for observe in self.observers:
                 _guarded(observe, event)
-        for call in calls:
-            _guarded(call)
-        if self.waiters:
-            with self.lock:
-                over = self.machine.is_finished
-                ready = [wake for wake, is_ready in self.waiters.items() if over or is_ready()]
-            for wake in ready:
-                wake()
+        for callback in callbacks:
+            _guarded(callback)
 
-    def _got_env(self, index: int, env: dict[str, str] | Failure) -> None:
-        self.post(partial(self.machine.fleet.got_env, index, env))
+    def _take_callbacks(self) -> list[Callback]:
+        effects, watchers = self.core.effects, self._watchers
+        callbacks = self.connections.take_output()
+        callbacks += watchers.take(effects.settled + effects.changed)
+        callbacks += watchers.take_first(Topic.ROOM, self.core.free_places)
+        effects.settled, effects.changed = [], []
+        if effects.cancel_manager:
+            callbacks.append(self.manager.start_cancel)
+        if effects.renew_manager:
+            self.manager = GenerationManager(self._on_manager_cancelled)
+        effects.cancel_manager = effects.renew_manager = False
+        while effects.env_requests:
+            callbacks.append(partial(self._environments.ask, *effects.env_requests.pop(0)))
+        while self._replies:
+            callbacks.append(self._replies.pop())
+        return callbacks
+
+    def _read_clock(self) -> None:
+        if self._real_time is not None:
+            self._now = self._clock.read(self._real_time())
+            self.core.set_time(self._now)
+
+    def _submit(self, closure: Closure) -> bool:
+        core = self.core
+        try:
+            if self.is_forked or not core.submit(closure):
+                return False
+            if core.has_idle_worker or closure.is_stopping:
+                if core.start_at_once(closure):
+                    self.connections.send_all()
+                if core.queued or closure.is_stopping or core.effects.events:
+                    self.poller.wake()
+            return True
+        except BaseException:
+            if closure.number >= 0:
+                core.withdraw(closure)
+                self.poller.wake()
+            raise
+
+    def _answer(self, outcome: Outcome[T], command: Callable[[], T]) -> None:
+        outcome.capture(command)
+        if self._has_ended:
+            outcome.publish()
+        else:  # The caller goes on only when the core has drawn its conclusions.
+            self._replies.append(outcome.publish)
+
+    def _on_env(self, index: int, env: dict[str, str] | Failure) -> None:
+        self.call_soon(self.core.set_env, index, env)
+
+    def _on_manager_cancelled(self, manager: CancellationManager) -> None:
+        """The next turn tells the core. A blocking caller also waits for the fresh manager."""
+        if self.is_on_loop:
+            self._turn([], has_listened=False)
+        self.poller.wake()
+        while self.has_own_thread and not (self.is_on_loop or self._has_ended):
+            wake_ups: InterruptSafeQueue[None] = InterruptSafeQueue()
+            is_over = lambda: self.manager is not manager or self.core.is_closed  # noqa: E731
+            if self.watch(is_over, [Topic.PHASE], partial(wake_ups.put, None)):
+                return
+            wake_ups.get()
 
     def _end(self) -> None:
         self._environments.close()
-        with self.lock:
+        with self._lock:
             self._has_ended = True
-            self.board.run_posted()  # whatever was accepted is carried out
-            self.machine.abandon()
-            self.peers.close()
+            self.poller.run_pending()  # Every command that was accepted is carried out.
+            self.core.abandon()
+            self.connections.close()
         self._turn([])
-        self.board.close()
-        self._clock = lambda: self.peers.now
+        for callback in self.read(self._watchers.take_all):
+            _guarded(callback)
+        self.poller.close()
+        self._real_time = None
 
 
 def _log(event: Event) -> None:
@@ -219,3 +295,12 @@ def _guarded(call: Callable[..., object], *args: object) -> None:
         call(*args)
     except Exception:
         traceback.print_exc()
+
+
+def _disown_all() -> None:
+    for runtime in runtimes:
+        runtime.disown()
+
+
+runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown_all)

@@ -4,8 +4,8 @@ import sys
 import warnings
 from contextlib import suppress
 
-from coordinator.core.effects import Event
-from workers.wire.messages import Output
+from coordinator.core import Event
+from workers.wire.protocol.supervisor import Output
 
 _STALLS = {
     "warning": "{text}",
@@ -19,7 +19,8 @@ _STALLS = {
 def show(output: Output) -> None:
     stream = sys.stderr if output.is_error else sys.stdout
     lines = output.lines.decode(errors="replace").split("\n")[:-1]
-    with suppress(OSError, ValueError, AttributeError):  # closed or missing: nobody is reading
+    # If the stream is closed or missing, nobody is reading.
+    with suppress(OSError, ValueError, AttributeError):
         stream.write("".join(f"[{output.label}] {line}\n" for line in lines))
         stream.flush()
 

@@ -1,23 +1,18 @@
 """`SimulatedCluster`: what a test holds."""
 
-import shutil
-import tempfile
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from contextlib import contextmanager
 
 import trio
 
-from coordinator.api import checks
+from coordinator import checks
 from coordinator.clusters.base import Cluster
-from coordinator.core.effects import Event
 from coordinator.runtime.loop import Runtime
 from coordinator.testing.faults import FAULTS, Chaos
-from coordinator.testing.hosts import Network, supervise
-from coordinator.testing.processes import Host, Process
-from coordinator.testing.sockets import Selector, connect
-from coordinator.testing.world import MAX_LATENCY, World
-from workers.wire.switchboard import Switchboard
+from coordinator.testing.processes import SimulatedProcess
+from coordinator.testing.provider import SimulatedHosts
+from coordinator.testing.targets import Host, Process, host_target, process_target
+from coordinator.testing.world import World
 
 
 class SimulatedCluster(Cluster):
@@ -27,33 +22,30 @@ class SimulatedCluster(Cluster):
     coordinator can be open at a time.
     """
 
-    _starts_at_once = _has_virtual_time = True
-
     def __init__(self, seed: int = 0, *, hosts: int = 1) -> None:
         self.seed = checks.count("seed", seed)
-        self._host_count = checks.count("hosts", hosts, 1)
-        self._runtime: Runtime | None = None
+        self._provider = self._simulation = SimulatedHosts(
+            self.seed, checks.count("hosts", hosts, 1)
+        )
 
     @property
     def history(self) -> list[str]:
         """The faults and the coordinator's events so far, each after its virtual time."""
-        return self._world.history if "_world" in vars(self) else []
+        return self._simulation.history
 
     # Whom to hurt
 
-    @cached_property
+    @property
     def hosts(self) -> tuple[Host, ...]:
         """Those of the workers. A server's is `server(index).host`."""
-        return tuple(Host(self._world, f"host-{at}") for at in range(self._host_count))
+        return tuple(map(host_target, self._simulation.worker_hosts))
 
     def worker(self, index: int) -> Process:
         """The process that is worker `index` now. Its replacement will be another."""
-        workers = self._open_runtime().machine.fleet.workers.values()
-        return self._living("worker", index, {each.slot.index: each.id for each in workers})
+        return self._living("worker", index)
 
     def server(self, index: int = 0) -> Process:
-        servers = self._open_runtime().machine.servers.by_id.values()
-        return self._living("server", index, {each.index: each.id for each in servers})
+        return self._living("server", index)
 
     # When
 
@@ -71,8 +63,9 @@ class SimulatedCluster(Cluster):
         left = None if nth is None else checks.count("nth", nth, 1)
         hooks = self._world.points.setdefault(point, [])
 
-        def hook(process: Process) -> None:
+        def hook(simulated: SimulatedProcess) -> None:
             nonlocal left
+            process = process_target(simulated)
             if left is not None:
                 if left := left - 1:
                     return
@@ -86,7 +79,7 @@ class SimulatedCluster(Cluster):
         hooks.append(hook)
 
     async def reached(self, point: str, *, nth: int = 1, timeout: float = 3600.0) -> Process:
-        """Wait for the `nth` process from now to come to `point`. It stays until the next await.
+        """Wait for the `nth` process from now to come to `point`. It sessions until the next await.
 
         Raises `TimeoutError` after `timeout` seconds of virtual time.
         """
@@ -116,7 +109,7 @@ class SimulatedCluster(Cluster):
         when the block ends. With `servers`, those are hurt too, and their objects may be lost.
         """
         if longest is None:
-            longest = 2 * self._open_runtime().machine.settings.heartbeat_timeout
+            longest = 2 * self._open_runtime().core.settings.heartbeat_timeout
         chaos = Chaos(self._world, lambda: self._victims(servers), every, faults, longest)
         try:
             yield
@@ -131,80 +124,42 @@ class SimulatedCluster(Cluster):
         """Stop every process for `seconds`, children first, as a scheduler suspends a job."""
         world, seconds = self._world, checks.seconds("seconds", seconds)
         world.record(f"every process is paused for {seconds:g} s")
-        children = self._network.children.values()
+        children = self._simulation.network.children.values()
         for processes in (children, world.processes):
             for process in processes:
-                process._frozen_until = max(process._frozen_until, world.now() + seconds)
+                process.faults.frozen_until = max(
+                    process.faults.frozen_until, world.now() + seconds
+                )
             world.after(seconds, world.resume)
             world.run_for(world.latency())
         world.run_for(seconds)
 
-    # As a cluster
-
-    def _default_workers(self) -> int:
-        return 2
-
-    def _default_seed(self) -> int:
-        return self.seed
-
-    def _open(self, workers: int | None) -> None:
-        world, exits = self._world, ExitStack()
-        exits.enter_context(world.in_charge())
-        self._exits = exits
-        self._coordinator = Process(world, Host(world, "the test's host"), "the coordinator")
-        self._selector = Selector()
-
-    def _switchboard(self) -> Switchboard:
-        return Switchboard(self._selector, connect(self._coordinator, self._coordinator))
-
-    async def _serve(self, runtime: Runtime) -> None:
-        self._runtime, self._network = runtime, Network(runtime, self._coordinator)
-        runtime.observers.append(self._record)
-        scratch = tempfile.mkdtemp(prefix="coordinator-")
-        self._exits.callback(shutil.rmtree, scratch, ignore_errors=True)
-        servers = Host(self._world, "server-host")
-        for host in (*self.hosts, servers):
-            supervise(host, self._network, f"{scratch}/{host.name}", for_servers=host is servers)
-        # Hear every host's offer at once, or the first would get all the workers.
-        self._world.run_for(MAX_LATENCY)
-        runtime.call(runtime.board.run_posted)
-        self._world.run_for(2 * MAX_LATENCY)
-
-    async def _wait_for(self, board: Switchboard, deadline: float) -> None:
-        await self._world.run_until(self._selector.readable.__len__, deadline)
-
-    async def _aclose(self) -> None:
-        runtime, self._runtime = self._runtime, None
-        with self._exits:
-            self._world.end()
-        if runtime is not None and runtime.crash is not None:
-            raise runtime.crash  # a test must not pass over it
-
-    @cached_property
+    @property
     def _world(self) -> World:
-        # Not in `__init__`, which a fixture may call before trio runs.
-        return World(self.seed)
+        return self._simulation.world
 
     def _open_runtime(self) -> Runtime:
-        if self._runtime is None:
+        if self._simulation.runtime is None:
             raise RuntimeError("no coordinator is open on this cluster; open one first")
-        return self._runtime
+        return self._simulation.runtime
 
-    def _living(self, kind: str, index: int, ids: dict[int, int]) -> Process:
-        if (process := self._network.children.get(ids.get(index, 0))) is None:
+    def _living(self, kind: str, index: int) -> Process:
+        id = self._open_runtime().core.process_ids().get(f"{kind} {index}", 0)
+        if (process := self._simulation.network.children.get(id)) is None:
             raise LookupError(
                 f"there is no {kind} {index} at this moment. It may be starting or being "
                 "replaced; `await trio.sleep(...)` lets virtual time pass."
             )
-        return process
+        return process_target(process)
 
     def _victims(self, servers: bool) -> list[Process]:
-        children = self._network.children.values() if self._runtime else ()
-        return [each for each in children if servers or each.host in self.hosts]
-
-    def _record(self, event: Event) -> None:
-        fields = " ".join(f"{name}={value!r}" for name, value in event.fields.items())
-        self._world.record(f"{event.name} {fields}")
+        simulation = self._simulation
+        children = simulation.network.children.values() if simulation.runtime else ()
+        return [
+            process_target(each)
+            for each in children
+            if servers or each.host in simulation.worker_hosts
+        ]
 
 
 def _raise(error: Exception) -> None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection
 
-from coordinator.api import checks
-from coordinator.testing.processes import Process, Target
+from coordinator import checks
+from coordinator.testing.targets import Process, Target
 from coordinator.testing.world import World
 
-FAULTS = ("kill", "freeze", "cut_off", "delay", "evict")  # by default
+FAULTS = ("kill", "freeze", "cut_off", "delay", "evict")  # These are the default.
 ALL_FAULTS = (*FAULTS, "reset", "fail_starts")
-HOST_SHARE = 0.3  # of the faults, which take the victim's whole host
+HOST_SHARE = 0.3  # This share of the faults hit the victim's whole host.
 
 
 class Chaos:
@@ -23,7 +23,8 @@ class Chaos:
         wanted = {faults} if isinstance(faults, str) else set(faults)
         if not wanted or not wanted <= set(ALL_FAULTS):
             raise ValueError(f"`faults` takes one or more of {ALL_FAULTS}, not {faults!r}")
-        self._faults = [fault for fault in ALL_FAULTS if fault in wanted]  # in a fixed order
+        # The order is fixed, so that a seed repeats.
+        self._faults = [fault for fault in ALL_FAULTS if fault in wanted]
         self._every = checks.seconds("every", every, may_be_zero=False)
         self._longest = checks.seconds("longest", longest)
         self._world = world
@@ -50,7 +51,8 @@ class Chaos:
         victim = random.choice(victims)
         target = victim.host if random.random() < HOST_SHARE else victim
         self._hurt[target] = None
-        seconds = self._longest * random.random() ** 2  # most end before anyone notices
+        # Most faults end before anyone notices them.
+        seconds = self._longest * random.random() ** 2
         match random.choice(self._faults):
             case "kill":
                 target.kill()

@@ -9,6 +9,7 @@ import pytest
 import pytest_trio  # type: ignore[import-untyped]
 
 import coordinator
+from coordinator.api.base import session_of
 from coordinator.testing.cluster import SimulatedCluster
 
 MAX_REPORTED_LINES = 200
@@ -70,7 +71,7 @@ async def simulated_coordinator(
     """
     async with coordinator.open_coordinator(cluster=simulated_cluster) as c:
         yield c
-        if c._session.queue.error is None:
+        if (core := session_of(c).core).error is None:
             await c.aclose()
-        elif not c._session.queue.is_closed:
-            await c.cancel_all()  # and the end of the block raises the error
+        elif not core.is_closed:
+            await c.cancel_all()  # The end of the block then raises the error.

@@ -10,20 +10,21 @@ from typing import Any, NoReturn
 
 from coordinator.runtime.loop import Runtime
 from coordinator.testing.points import MarkedLink
-from coordinator.testing.processes import Host, Process, current_process
+from coordinator.testing.processes import SimulatedHost, SimulatedProcess, current_process
 from coordinator.testing.sockets import connect
 from coordinator.testing.system import VirtualSystem
-from workers.birth import Birth
+from coordinator.testing.world import path_between
+from workers.process.arguments import SpawnArguments
+from workers.process.uplink import REDIAL_SECONDS
 from workers.server.loop import Server
-from workers.supervisor.examiners import Examiners
 from workers.supervisor.loop import Supervisor
-from workers.uplink import REDIAL_SECONDS
-from workers.wire.link import Link
-from workers.wire.messages import Configure, Spawn
-from workers.wire.switchboard import Switchboard
+from workers.supervisor.probes import ProbeProcesses
+from workers.wire.protocol.supervisor import Configure, Spawn
+from workers.wire.transport.link import Link
+from workers.wire.transport.poller import Poller
 from workers.worker.loop import Worker
 
-FIRST_PID = 10_000_000  # above any real one, in case a test hands it to `os.kill`
+FIRST_PID = 10_000_000  # It is above any real pid, in case a test hands one to `os.kill`.
 RESTART_SECONDS = 0.1
 
 
@@ -32,12 +33,14 @@ class Network:
 
     is_remote = True
 
-    def __init__(self, runtime: Runtime, coordinator: Process) -> None:
-        self.children: dict[int, Process] = {}  # the living, by the core's ids
+    def __init__(self, runtime: Runtime, coordinator: SimulatedProcess) -> None:
+        # These are the living ones, by the core's ids.
+        self.children: dict[int, SimulatedProcess] = {}
         self._runtime = runtime
         self._coordinator = coordinator
-        self._listeners: dict[str, tuple[Process, Switchboard, Callable[[Link], object]]] = {}
-        self._hosts: dict[Process, int] = {}  # the core's id for each supervisor
+        self._listeners: dict[str, tuple[SimulatedProcess, Poller, Callable[[Link], object]]] = {}
+        # The values are the core's ids for the supervisors.
+        self._hosts: dict[SimulatedProcess, int] = {}
 
     def dial_coordinator(self, id: int) -> Link:
         return self._call(id, 1)[0]
@@ -46,37 +49,37 @@ class Network:
         control, bulk = self._call(id, 2)
         return control, bulk
 
-    def listen(self, board: Switchboard, admit: Callable[[Link], object]) -> str:
+    def listen(self, poller: Poller, admit: Callable[[Link], object]) -> str:
         address = f"server-{len(self._listeners)}"
-        self._listeners[address] = _caller(), board, admit
+        self._listeners[address] = _caller(), poller, admit
         return address
 
     def dial(self, address: str) -> Link:
-        server, board, admit = self._listeners[address]
-        if not server.is_alive or _caller()._world.is_resetting(_caller(), server):
+        server, poller, admit = self._listeners[address]
+        if not server.is_alive or _caller().world.is_resetting(path_between(_caller(), server)):
             raise ConnectionRefusedError(address)
-        return _dial(_caller(), server, 1, board.post, lambda links: admit(links[0]))[0]
+        return _dial(_caller(), server, 1, poller.call_soon, lambda links: admit(links[0]))[0]
 
     def _call(self, id: int | None, count: int) -> list[Link]:
-        caller, peers = _caller(), self._runtime.peers
-        while caller._world.is_resetting(caller, self._coordinator):
+        caller, connections = _caller(), self._runtime.connections
+        while caller.world.is_resetting(path_between(caller, self._coordinator)):
             time.sleep(REDIAL_SECONDS)
 
         def admit(links: list[Link]) -> None:
             if id is not None:
-                peers.add_process(id, links)
+                connections.add_process(id, links)
             elif caller in self._hosts:
-                peers.reconnect_host(self._hosts[caller], links)
+                connections.reconnect_host(self._hosts[caller], links)
             else:
-                self._hosts[caller] = peers.add_host(links)
+                self._hosts[caller] = connections.add_host(links)
 
-        return _dial(caller, self._coordinator, count, self._runtime.post, admit)
+        return _dial(caller, self._coordinator, count, self._runtime.poller.call_soon, admit)
 
 
-def supervise(host: Host, network: Network, scratch: str, *, for_servers: bool) -> None:
+def supervise(host: SimulatedHost, network: Network, scratch: str, *, for_servers: bool) -> None:
     """Start a supervisor on `host`, and another whenever that one ends."""
-    world = host._world
-    process = Process(world, host, f"the supervisor of {host.name}")
+    world = host.world
+    process = SimulatedProcess(host, f"the supervisor of {host.faults.name}")
 
     def live() -> None:
         supervisor = Supervisor(
@@ -88,84 +91,84 @@ def supervise(host: Host, network: Network, scratch: str, *, for_servers: bool) 
             takes_servers=for_servers,
             system=VirtualSystem(process),
         )
-        supervisor.examiners = _NoExaminers(supervisor.board, supervisor.uplink.send)
-        host._on_evict = partial(supervisor.board.post, supervisor.leave)
+        supervisor.probes = _NoProbes(supervisor.poller, supervisor.uplink.send)
+        host.on_evict = partial(supervisor.poller.call_soon, supervisor.leave)
         supervisor.serve()
-        process._end("exited with code 0")
+        process.end("exited with code 0")
 
     again = partial(supervise, host, network, scratch, for_servers=for_servers)
-    process._on_end.append(lambda *_: world.after(RESTART_SECONDS, again))
-    process._start(live)
+    process.on_end.append(lambda *_: world.after(RESTART_SECONDS, again))
+    process.start(live)
 
 
-class _NoExaminers(Examiners):
+class _NoProbes(ProbeProcesses):
     def _launch(self) -> NoReturn:
         raise OSError("a simulated host cannot be examined")
 
 
 class _Launcher:
-    def __init__(self, process: Process, network: Network, supervisor: Supervisor) -> None:
-        self._host, self._world = process.host, process._world
+    def __init__(self, process: SimulatedProcess, network: Network, supervisor: Supervisor) -> None:
+        self._host, self._world = process.host, process.world
         self._network = network
         self._supervisor = supervisor
-        self._children: dict[int, Process] = {}
+        self._children: dict[int, SimulatedProcess] = {}
 
     def configure(self, config: Configure, workers: int) -> None:
-        pass  # the environment is the test's own
+        pass  # The environment is the test's own, and is left alone.
 
-    def launch(self, birth: Birth, spawn: Spawn) -> int:
-        if not birth.is_server and self._world.now() < self._host._failing_starts_until:
+    def launch(self, arguments: SpawnArguments, spawn: Spawn) -> int:
+        if not arguments.is_server and self._world.now() < self._host.faults.failing_starts_until:
             raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
-        pid = FIRST_PID + birth.id
-        kind = "server" if birth.is_server else "worker"
-        child = Process(self._world, self._host, f"{kind} with pid {pid}")
-        to_supervisor: Any = birth.to_supervisor
+        pid = FIRST_PID + arguments.id
+        kind = "server" if arguments.is_server else "worker"
+        child = SimulatedProcess(self._host, f"{kind} with pid {pid}")
+        to_supervisor: Any = arguments.to_supervisor
         to_supervisor.hand_to(child)
-        self._children[birth.id] = self._network.children[birth.id] = child
-        child._on_end.append(partial(self._bury, birth.id))
-        child._start(partial(_live, child, replace(birth, system=VirtualSystem(child))))
+        self._children[arguments.id] = self._network.children[arguments.id] = child
+        child.on_end.append(partial(self._reap_one, arguments.id))
+        child.start(partial(_live, child, replace(arguments, system=VirtualSystem(child))))
         return pid
 
     def interrupt(self, id: int) -> None:
         if (child := self._children.get(id)) is not None:
-            child._is_signalled = True
-            child._stir()
+            child.is_signalled = True
+            child.stir()
 
     def kill(self, id: int, cause: str, *, evicted: bool = False) -> None:
         if (child := self._children.get(id)) is not None:
-            child._end(cause, evicted)
+            child.end(cause, evicted)
 
-    def peek(self, id: int, answer: Callable[[str], object]) -> None:
+    def dump_stack(self, id: int, answer: Callable[[str], object]) -> None:
         answer("A simulated process has no stack to show.")
 
     def is_stopped(self, id: int) -> bool:
-        return id in self._children and self._world.now() < self._children[id]._frozen_until
+        return id in self._children and self._world.now() < self._children[id].faults.frozen_until
 
-    def look(self) -> None:
+    def poll(self) -> None:
         pass
 
     def close(self) -> None:
         for id in tuple(self._children):
             self.kill(id, "was killed with its supervisor")
 
-    def _bury(self, id: int, cause: str, evicted: bool) -> None:
+    def _reap_one(self, id: int, cause: str, evicted: bool) -> None:
         del self._children[id], self._network.children[id]
         exited = partial(self._supervisor.exited, id, cause, evicted, "")
-        self._world.after(self._world.latency(), partial(self._supervisor.board.post, exited))
+        self._world.after(self._world.latency(), partial(self._supervisor.poller.call_soon, exited))
 
 
-def _live(process: Process, birth: Birth) -> None:
-    if birth.is_server:
-        Server(birth).serve()
+def _live(process: SimulatedProcess, arguments: SpawnArguments) -> None:
+    if arguments.is_server:
+        Server(arguments).serve()
     else:
-        process._worker = worker = Worker(birth)
+        process.worker = worker = Worker(arguments)
         worker.serve()
-    process._end("exited with code 0")
+    process.end("exited with code 0")
 
 
 def _dial(
-    caller: Process,
-    callee: Process,
+    caller: SimulatedProcess,
+    callee: SimulatedProcess,
     count: int,
     post: Callable[[Callable[[], object]], object],
     admit: Callable[[list[Link]], object],
@@ -176,7 +179,7 @@ def _dial(
     return [MarkedLink(near) for near, _ in pairs]
 
 
-def _caller() -> Process:
+def _caller() -> SimulatedProcess:
     process = current_process.get()
     assert process is not None
     return process

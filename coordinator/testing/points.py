@@ -3,8 +3,10 @@
 from greenlet import getcurrent
 
 from coordinator.testing.processes import Thread, current_process, wait
-from workers.wire.link import Link
-from workers.wire.messages import Fence, Invoke, Message, Ran, Reply, Run
+from workers.wire.protocol.base import Message, Reply
+from workers.wire.protocol.server import Fence, Invoke
+from workers.wire.protocol.worker import BatchResult, RunBatch
+from workers.wire.transport.link import Link
 
 
 def point(name: str) -> None:
@@ -15,13 +17,13 @@ def point(name: str) -> None:
     process = current_process.get()
     if process is None or not process.is_alive:
         return
-    process._world.points_seen.add(name)
-    if not (hooks := process._world.points.get(name)):
+    process.world.points_seen.add(name)
+    if not (hooks := process.world.points.get(name)):
         return
     for hook in tuple(hooks):
         hook(process)
     if isinstance(getcurrent(), Thread):
-        wait(lambda: False, 0)  # and a process that was killed or frozen stops on this line
+        wait(lambda: False, 0)  # A process that the hook has killed or frozen stops on this line.
 
 
 class MarkedLink(Link):
@@ -30,7 +32,7 @@ class MarkedLink(Link):
     _last_write = -1
 
     def send(self, message: Message) -> None:
-        if type(message) is Ran:
+        if type(message) is BatchResult:
             point("finish")
         super().send(message)
         if type(message) is Invoke and message.stamp is not None:
@@ -40,7 +42,7 @@ class MarkedLink(Link):
     def receive(self) -> list[Message] | None:
         messages = super().receive()
         for message in messages or ():
-            if type(message) is Run:
+            if type(message) is RunBatch:
                 point("start")
             elif type(message) is Fence:
                 point("fence")

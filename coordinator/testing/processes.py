@@ -1,206 +1,145 @@
-"""Hosts and processes, and what can go wrong with them. A process's threads are greenlets."""
+"""Simulated hosts and processes. A process's threads are greenlets."""
 
 import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from coordinator.api import checks
-from workers.worker.context import here
+from coordinator.testing.world import Faults, World
+from workers.common.handles import this_thread
+from workers.worker.loop import Worker
 
-if TYPE_CHECKING:
-    from coordinator.testing.sockets import Socket
-    from coordinator.testing.world import World
-    from workers.worker.loop import Worker
+MAX_LAST_WAITS = 16  # A dead thread that waits this often while it is unwound is left as it is.
 
-MAX_LAST_WAITS = 16  # by a dead thread that is being unwound; after that it is left as it is
-
-current_process: "ContextVar[Process | None]" = ContextVar("current_process", default=None)
+current_process: "ContextVar[SimulatedProcess | None]" = ContextVar("current_process", default=None)
 
 
-class Target:
-    """A fault lasts for `seconds` of virtual time, by default until `heal`."""
-
-    def __init__(self, world: "World", name: str) -> None:
-        self.name = name
-        self._world = world
-        self._frozen_until = self._cut_off_until = self._delayed_until = -math.inf
-        self._resetting_until = self._failing_starts_until = -math.inf
-        self._delay = 0.0
-
-    def kill(self) -> None:
-        """As SIGKILL does. What it has already sent still arrives."""
-        raise NotImplementedError
-
-    def freeze(self, seconds: float = math.inf) -> None:
-        """As SIGSTOP does."""
-        self._frozen_until = self._begin("frozen", seconds)
-
-    def cut_off(self, seconds: float = math.inf) -> None:
-        """Hold back what it sends and what is sent to it. Both arrive afterwards, as with TCP."""
-        self._cut_off_until = self._begin("cut off", seconds)
-
-    def delay(self, by: float, seconds: float = math.inf) -> None:
-        """Make each message to or from it take `by` seconds longer."""
-        self._delay = checks.seconds("by", by)
-        self._delayed_until = self._begin(f"delayed by {by:g} s", seconds)
-
-    def reset(self, seconds: float = 0.0) -> None:
-        """Break its connections, and refuse new ones for `seconds`. What is on its way is lost."""
-        self._resetting_until = self._begin("reset", seconds)
-        self._world.reset(self)
-
-    def heal(self) -> None:
-        """End every fault but a kill."""
-        ends = self._frozen_until, self._cut_off_until, self._delayed_until
-        if max(*ends, self._resetting_until, self._failing_starts_until) > self._world.now():
-            self._resetting_until = self._failing_starts_until = -math.inf
-            self._frozen_until = self._cut_off_until = self._delayed_until = -math.inf
-            self._world.record(f"{self.name} is healed")
-            self._world.after(0, self._world.resume)
-
-    def __repr__(self) -> str:
-        return f"<{self.name}>"
-
-    def _begin(self, what: str, seconds: float) -> float:
-        until = self._world.now() + checks.seconds("seconds", seconds)
-        how_long = f" for {seconds:g} s" if seconds < math.inf else ""
-        self._world.record(f"{self.name} is {what}{how_long}")
-        self._world.at(until, self._world.resume)
-        return until
+class OpenSocket(Protocol):
+    def close(self) -> None: ...
+    def reset_if_through(self, target: Faults) -> None: ...
 
 
-class Host(Target):
-    """A supervisor and its children. Its faults leave the links among those as they are."""
-
-    def __init__(self, world: "World", name: str) -> None:
-        super().__init__(world, name)
-        self._on_evict: Callable[[], object] = lambda: None
-
-    def kill(self) -> None:
-        """Kill all its processes at once. A new supervisor soon starts."""
-        self._world.record(f"{self.name} is killed")
-        for process in [each for each in self._world.processes if each.host is self]:
-            process._end("was killed with its host")
-
-    def fail_starts(self, seconds: float = math.inf) -> None:
-        """Let no worker start there, as on a machine that has run out of processes."""
-        self._failing_starts_until = self._begin("unable to start workers", seconds)
-
-    def evict(self) -> None:
-        """As SIGTERM to its supervisor does: closures have `grace`, and servers `server_grace`."""
-        self._world.record(f"{self.name} is evicted")
-        self._on_evict()
+class SimulatedHost:
+    def __init__(self, world: World, name: str) -> None:
+        self.world = world
+        self.faults = Faults(name)
+        self.on_evict: Callable[[], object] = lambda: None
+        self.target: object = None  # What a test holds for it.
 
 
-class Process(Target):
-    """A worker or a server. Cutting one off spares the link to its supervisor."""
-
-    def __init__(self, world: "World", host: Host, name: str) -> None:
-        super().__init__(world, name)
+class SimulatedProcess:
+    def __init__(self, host: SimulatedHost, name: str) -> None:
+        self.world = host.world
         self.host = host
+        self.faults, self.host_faults = Faults(name), host.faults
         self.is_alive = True
-        self._worker: Worker | None = None
-        self._sockets: dict[Socket, None] = {}
-        self._threads: list[Thread] = []
-        self._on_end: list[Callable[[str, bool], object]] = []  # given the cause, and if evicted
-        self._is_signalled = self._is_stirred = False
-        world.processes[self] = None
+        self.is_signalled = False
+        self.target: object = None  # What a test holds for it.
+        self.worker: Worker | None = None
+        self.sockets: dict[OpenSocket, None] = {}
+        self.threads: list[Thread] = []
+        self.on_end: list[Callable[[str, bool], object]] = []  # Each gets the cause, and `evicted`.
+        self._is_stirred = False
+        self.world.processes[self] = None
 
-    def kill(self) -> None:
-        if self.is_alive:
-            self._world.record(f"{self.name} is killed")
-            self._end("was killed by SIGKILL")
+    def reset_connections(self, target: Faults) -> None:
+        for socket in self.sockets:
+            socket.reset_if_through(target)
 
-    def _start(self, work: Callable[[], object]) -> None:
-        self._threads.append(Thread(self, work))
-        self._stir()
+    def start(self, work: Callable[[], object]) -> None:
+        self.threads.append(Thread(self, work))
+        self.stir()
 
-    def _stir(self) -> None:
+    def stir(self) -> None:
         """Something has changed that a thread may be waiting for."""
         if not self._is_stirred:
             self._is_stirred = True
-            self._world.after(0, self._run)
+            self.world.after(0, self.run)
 
-    def _run(self) -> None:
-        self._is_stirred, now = False, self._world.now()
-        for thread in tuple(self._threads):
-            if not self.is_alive or now < self._frozen_until or now < self.host._frozen_until:
+    def run(self) -> None:
+        self._is_stirred, now = False, self.world.now()
+        for thread in tuple(self.threads):
+            if (
+                not self.is_alive
+                or now < self.faults.frozen_until
+                or now < self.host_faults.frozen_until
+            ):
                 return
             if now >= thread.wake_at or thread.is_signalled or thread.is_ready():
                 thread.resume(thread.switch)
 
-    def _end(self, cause: str, evicted: bool = False) -> None:
+    def end(self, cause: str, evicted: bool = False) -> None:
         if not self.is_alive:
             return
         self.is_alive = False
-        del self._world.processes[self]
-        self._world.dead.append(self)
-        for socket in tuple(self._sockets):
+        del self.world.processes[self]
+        self.world.dead.append(self)
+        for socket in tuple(self.sockets):
             socket.close()
-        for on_end in tuple(self._on_end):
+        for on_end in tuple(self.on_end):
             on_end(cause, evicted)
 
-    def _unwind(self) -> None:
+    def unwind(self) -> None:
         """Free a dead process's stacks. It is put off, as it runs their `finally` blocks."""
-        for thread in tuple(self._threads):
-            with suppress(Exception):  # one that swallows the exit stumbles on its closed sockets
+        for thread in tuple(self.threads):
+            # A thread that swallows the exit then fails on its closed sockets.
+            with suppress(Exception):
                 thread.resume(thread.throw)
-        self._threads, self._on_end, self._worker = [], [], None
+        self.threads, self.on_end, self.worker = [], [], None
 
 
 class Thread(greenlet):
     """Runs until it waits, and takes no virtual time to do so."""
 
-    def __init__(self, process: Process, work: Callable[[], object]) -> None:
+    def __init__(self, process: SimulatedProcess, work: Callable[[], object]) -> None:
         super().__init__(self._live)
         self.is_ready: Callable[[], object] = lambda: True
         self.wake_at = math.inf
         self._process = process
         self._work = work
-        self._is_main = not process._threads
+        self._is_main = not process.threads
         self._last_waits = 0
 
     @property
     def is_signalled(self) -> bool:
-        return self._is_main and self._process._is_signalled
+        return self._is_main and self._process.is_signalled
 
     def resume(self, switch: Callable[[], object]) -> None:
         self.parent = getcurrent()
-        here.worker, sleep, time.sleep = self._process._worker, time.sleep, _sleep  # type: ignore[assignment]
+        this_thread.worker, sleep, time.sleep = self._process.worker, time.sleep, _sleep  # type: ignore[assignment]
         try:
             switch()
         finally:
-            here.worker, time.sleep = None, sleep
+            this_thread.worker, time.sleep = None, sleep
             if self.dead:
-                self._process._threads.remove(self)
+                self._process.threads.remove(self)
 
     def wait(self, is_ready: Callable[[], object], seconds: float | None) -> bool:
         """As a system call does: a signal's handler runs, and unless it raises the wait goes on."""
-        process, world = self._process, self._process._world
+        process, world = self._process, self._process.world
         if is_ready():
             return True
         deadline = math.inf if seconds is None else world.now() + seconds
         if seconds is not None:
-            world.at(deadline, process._run)
+            world.at(deadline, process.run)
         while True:
             self.is_ready, self.wake_at = is_ready, deadline
             self._suspend()
             if self.is_signalled:
-                process._is_signalled = False
-                if process._worker is not None:
-                    process._worker.gate.on_signal(0, None)
+                process.is_signalled = False
+                if process.worker is not None:
+                    process.worker.guard.on_signal(0, None)
             if is_ready():
                 return True
             if world.now() >= deadline:
                 return False
 
     def _suspend(self) -> None:
-        if not self._process.is_alive and self._process._world.is_unwinding:
+        if not self._process.is_alive and self._process.world.is_unwinding:
             self._last_waits += 1
             if self._last_waits <= MAX_LAST_WAITS:
                 raise GreenletExit

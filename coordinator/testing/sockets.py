@@ -1,4 +1,4 @@
-"""Sockets in memory: as much of them as `Link` and `Switchboard` use.
+"""Sockets in memory: as much of them as `Link` and `Poller` use.
 
 Bytes arrive in order and late, as over TCP. Buffers have no limit, so a send never waits.
 """
@@ -11,39 +11,41 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from coordinator.testing.processes import Process, wait
+from coordinator.testing.processes import SimulatedProcess, wait
+from coordinator.testing.world import Faults, path_between
 
 
 class Socket:
-    family = socket.AF_INET  # so that no descriptor is passed
+    family = socket.AF_INET  # With this family, no file descriptor is passed.
     peer: "Socket"
 
-    def __init__(self, owner: Process, *, is_local: bool) -> None:
+    def __init__(self, owner: SimulatedProcess, *, is_local: bool) -> None:
+        self.path: tuple[Faults, ...] = ()
         self.owner = owner
         self.selector: Selector | None = None
-        self._world = owner._world
+        self._world = owner.world
         self.is_local = is_local
         self._arrived = bytearray()
         self._on_the_way: deque[Callable[[], object]] = deque()
         self._last_arrival = 0.0
         self._is_blocking = True
         self._is_closed = self._is_at_end = False
-        owner._sockets[self] = None
+        owner.sockets[self] = None
 
-    def hand_to(self, owner: Process) -> None:
-        del self.owner._sockets[self]
-        self.owner, owner._sockets[self] = owner, None
+    def hand_to(self, owner: SimulatedProcess) -> None:
+        del self.owner.sockets[self]
+        self.owner, owner.sockets[self] = owner, None
 
     def is_readable(self) -> bool:
         return bool(self._arrived) or self._is_at_end
 
     def carry(self, arrival: Callable[[], object]) -> None:
-        """Run `arrival` when a message that is sent now would reach the peer."""
+        """RunBatch `arrival` when a message that is sent now would reach the peer."""
         if self.is_local:
             arrival()
             return
         world = self._world
-        when = world.now() + world.delay(self.owner, self.peer.owner)
+        when = world.now() + world.delay(self.path)
         self._last_arrival = max(self._last_arrival, when)
         self._on_the_way.append(arrival)
         world.at(self._last_arrival, self._deliver)
@@ -53,7 +55,7 @@ class Socket:
 
     def send(self, data: bytes | memoryview, flags: int = 0) -> int:
         self._check_open()
-        self.carry(partial(self.peer._arrive, bytes(data)))
+        self.carry(partial(self.peer.arrive, bytes(data)))
         return len(data)
 
     def recv(self, size: int) -> bytes:
@@ -80,39 +82,41 @@ class Socket:
         if not self._is_closed:
             self.shutdown(socket.SHUT_WR)
             self._is_closed = True
-            del self.owner._sockets[self]
+            del self.owner.sockets[self]
 
-    def reset(self) -> None:
+    def reset_if_through(self, target: Faults) -> None:
         """Each end finds out in its own time, and loses whatever has not arrived by then."""
-        self._world.after(self._world.latency(), partial(self._arrive, b""))
+        if not self.is_local and target in self.path:
+            self._world.after(self._world.latency(), partial(self.arrive, b""))
 
     def _check_open(self) -> None:
         if self._is_closed:
             raise OSError(errno.EBADF, "the socket is closed")
 
     def _deliver(self) -> None:
-        if self._world.is_cut(self.owner, self.peer.owner):
+        if self._world.is_cut(self.path):
             self._world.held.append(self._deliver)
         else:
             self._on_the_way.popleft()()
 
-    def _arrive(self, data: bytes) -> None:
+    def arrive(self, data: bytes) -> None:
         if self._is_closed or self._is_at_end:
             return
         self._arrived += data
         self._is_at_end |= not data
         if self.selector is not None:
             self.selector.readable[self] = None
-        if self.is_local:  # the sender is running, and one thread cannot resume another
-            self.owner._stir()
+        if self.is_local:  # The sender is running, and one thread cannot resume another.
+            self.owner.stir()
         else:
-            self.owner._run()
+            self.owner.run()
 
 
-def connect(one: Process, other: Process) -> tuple[Any, Any]:
+def connect(one: SimulatedProcess, other: SimulatedProcess) -> tuple[Any, Any]:
     """The two ends of a connection. Within a process it takes no time, and cannot be cut."""
     near, far = (Socket(owner, is_local=one is other) for owner in (one, other))
     near.peer, far.peer = far, near
+    near.path = far.path = path_between(one, other)
     return near, far
 
 

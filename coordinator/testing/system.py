@@ -9,32 +9,32 @@ from typing import Any, TypeVar
 import outcome
 import trio
 
-from coordinator.testing.processes import Process, current_process, wait
+from coordinator.testing.processes import SimulatedProcess, current_process, wait
 from coordinator.testing.sockets import Selector, Socket, connect
-from workers.errors import Interrupted
-from workers.system import System
-from workers.wire.link import Link
-from workers.wire.switchboard import Switchboard
-from workers.worker.context import here
-from workers.worker.gate import Gate
+from workers.common.errors import Interrupted
+from workers.common.handles import this_thread
+from workers.process.interrupts import InterruptGuard
+from workers.process.system import System
+from workers.wire.transport.link import Link
+from workers.wire.transport.poller import Poller
 
 T = TypeVar("T")
 
 
 class VirtualSystem(System):
-    def __init__(self, process: Process) -> None:
-        self.now = process._world.now
+    def __init__(self, process: SimulatedProcess) -> None:
+        self.now = process.world.now
         self._process = process
-        self._world = process._world
+        self._world = process.world
 
     def hostname(self) -> str:
-        return self._process.host.name
+        return self._process.host.faults.name
 
     def socketpair(self) -> tuple[Any, Any]:
         return connect(self._process, self._process)
 
-    def switchboard(self) -> Switchboard:
-        return Switchboard(Selector(), self.socketpair())
+    def poller(self) -> Poller:
+        return Poller(Selector(), self.socketpair())
 
     def wait_for(self, link: Link, seconds: float) -> bool:
         socket: Any = link.socket
@@ -48,7 +48,7 @@ class VirtualSystem(System):
         return _Queue(self._process)
 
     def start_thread(self, work: Callable[[], object]) -> None:
-        self._process._start(work)
+        self._process.start(work)
 
     async def offload(self, work: Callable[..., T], *args: Any) -> T:
         process, done = self._process, trio.Event()
@@ -65,16 +65,16 @@ class VirtualSystem(System):
 
         await trio.lowlevel.checkpoint_if_cancelled()
         if process.is_alive:
-            process._start(run)
-            process._on_end.append(finish)
-            with trio.CancelScope(shield=True):  # as a thread cannot be cancelled
+            process.start(run)
+            process.on_end.append(finish)
+            with trio.CancelScope(shield=True):  # A real thread cannot be cancelled either.
                 await done.wait()
             if process.is_alive:
-                process._on_end.remove(finish)
+                process.on_end.remove(finish)
         return result.unwrap()
 
     def run_coroutine(
-        self, coroutine: "CoroutineType[Any, Any, Any]", gate: Gate, backend: str
+        self, coroutine: "CoroutineType[Any, Any, Any]", guard: InterruptGuard, backend: str
     ) -> Any:
         """The closure is a task of the test's own trio run, and so sleeps by its clock."""
         process, scope = self._process, trio.CancelScope()
@@ -89,50 +89,50 @@ class VirtualSystem(System):
             current_process.set(process)
             with _Visits(process):
                 results.append(await outcome.acapture(closure))
-            process._stir()
+            process.stir()
 
         def cancel(*_: object) -> None:
             scope.cancel()
 
         def cancel_soon() -> None:
-            self._world.after(0, lambda: cancel() if not results and gate.spend() else None)
+            self._world.after(0, lambda: cancel() if not results and guard.consume() else None)
 
-        gate.coroutine, gate.cancel_soon = coroutine, cancel_soon
-        process._on_end.append(cancel)
+        guard.coroutine, guard.cancel_soon = coroutine, cancel_soon
+        process.on_end.append(cancel)
         trio.lowlevel.spawn_system_task(task)
         try:
             wait(results.__len__)
             return results[0].unwrap()
         finally:
-            gate.coroutine = gate.cancel_soon = None
-            process._on_end.remove(cancel)
+            guard.coroutine = guard.cancel_soon = None
+            process.on_end.remove(cancel)
 
 
 class _Visits(trio.abc.Instrument):
     """Makes the steps of a closure's task, and of its children, count as inside its worker."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: SimulatedProcess) -> None:
         self._process = process
-        self._worker = process._worker
+        self._worker = process.worker
 
     def __enter__(self) -> None:
         trio.lowlevel.add_instrument(self)
-        here.worker = self._worker
+        this_thread.worker = self._worker
 
     def __exit__(self, *_: object) -> None:
         trio.lowlevel.remove_instrument(self)
-        here.worker = None
+        this_thread.worker = None
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
         if task.context.get(current_process) is self._process:
-            here.worker = self._worker
+            this_thread.worker = self._worker
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
-        here.worker = None
+        this_thread.worker = None
 
 
 class _Lock:
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: SimulatedProcess) -> None:
         self._process = process
         self._is_held = False
         self._waiting = 0
@@ -150,19 +150,19 @@ class _Lock:
     def release(self, *_: object) -> None:
         self._is_held = False
         if self._waiting:
-            self._process._stir()
+            self._process.stir()
 
     __enter__, __exit__ = acquire, release
 
 
 class _Queue:
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: SimulatedProcess) -> None:
         self._process = process
         self._items: deque[Any] = deque()
 
     def put(self, item: Any) -> None:
         self._items.append(item)
-        self._process._stir()
+        self._process.stir()
 
     def get(self, timeout: float | None = None) -> Any:
         if not wait(self._items.__len__, timeout):

@@ -11,8 +11,9 @@ import trio
 import trio.testing
 from trio._core import _run as trio_scheduler
 
-MAX_BUSY_TURNS = 64  # of trio's; then time passes all the same, for a task that polls
-REST_EVERY_SECONDS, REST_SECONDS = 0.25, 1e-6  # or `wait_all_tasks_blocked` would never return
+MAX_BUSY_TURNS = 64  # After this many turns of trio, time passes even though a task keeps polling.
+# The timeline rests now and then, or `wait_all_tasks_blocked` would never return.
+REST_EVERY_SECONDS, REST_SECONDS = 0.25, 1e-6
 
 _is_in_use = trio.lowlevel.RunVar("is_in_use", False)
 

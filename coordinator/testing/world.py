@@ -1,25 +1,57 @@
 """What the simulated hosts have in common: time, the network between them, and a history."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
-from coordinator.testing.processes import Process, Target
 from coordinator.testing.timeline import Timeline
 
-LATENCY = 0.0002  # seconds, on average
-SLOW_LATENCY = 0.005  # such a message is overtaken by whole round trips on other links
-SLOW_SHARES = (0.02, 0.1, 0.3)  # of the messages; the seed picks one
+LATENCY = 0.0002  # The mean, in seconds.
+SLOW_LATENCY = 0.005  # Such a message is overtaken by whole round trips on other connections.
+SLOW_SHARES = (0.02, 0.1, 0.3)  # The seed picks one of these as the share of slow messages.
 MAX_LATENCY = 2 * SLOW_LATENCY
+
+
+class Faults:
+    """What is wrong with one process or host. Each fault lasts until the moment that it holds."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.delay = 0.0
+        self.heal()
+
+    @property
+    def last_end(self) -> float:
+        ends = self.frozen_until, self.cut_off_until, self.delayed_until, self.resetting_until
+        return max(*ends, self.failing_starts_until)
+
+    def heal(self) -> None:
+        self.frozen_until = self.cut_off_until = self.delayed_until = -math.inf
+        self.resetting_until = self.failing_starts_until = -math.inf
+
+
+class Member(Protocol):
+    """A process, as the world sees it."""
+
+    @property
+    def faults(self) -> Faults: ...
+    @property
+    def host_faults(self) -> Faults: ...
+    def stir(self) -> None: ...
+    def end(self, cause: str) -> None: ...
+    def unwind(self) -> None: ...
+    def reset_connections(self, target: Faults) -> None: ...
 
 
 class World(Timeline):
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
         self.history: list[str] = []
-        self.processes: dict[Process, None] = {}  # the living
-        self.dead: list[Process] = []
+        self.processes: dict[Member, None] = {}  # Only the living ones.
+        self.dead: list[Member] = []
         self.is_unwinding = False
-        self.held: list[Callable[[], object]] = []  # deliveries that a cut has stopped
-        self.points: dict[str, list[Callable[[Process], object]]] = {}
+        self.held: list[Callable[[], object]] = []  # Deliveries that a cut has stopped.
+        self.points: dict[str, list[Callable[[Any], object]]] = {}
         self.points_seen: set[str] = set()
         self._slow_share = self.random.choice(SLOW_SHARES)
         self._began = self.now()
@@ -31,26 +63,16 @@ class World(Timeline):
         mean = SLOW_LATENCY if self.random.random() < self._slow_share else LATENCY
         return 2 * mean * self.random.random()
 
-    def delay(self, one: Process, other: Process) -> float:
+    def delay(self, path: Iterable[Faults]) -> float:
         now = self.now()
-        ends = _ends(one, other)
-        return self.latency() + sum([end._delay for end in ends if now < end._delayed_until])
+        return self.latency() + sum([each.delay for each in path if now < each.delayed_until])
 
-    def is_cut(self, one: Process, other: Process) -> bool:
+    def is_cut(self, path: Iterable[Faults]) -> bool:
         now = self.now()
-        if now < one._cut_off_until or now < other._cut_off_until:
-            return True
-        hosts_until = max(one.host._cut_off_until, other.host._cut_off_until)
-        return now < hosts_until and one.host is not other.host
+        return any(now < each.cut_off_until for each in path)
 
-    def is_resetting(self, one: Process, other: Process) -> bool:
-        return any(self.now() < end._resetting_until for end in _ends(one, other))
-
-    def reset(self, target: Target) -> None:
-        for process in self.processes:
-            for socket in process._sockets:
-                if not socket.is_local and target in _ends(process, socket.peer.owner):
-                    socket.reset()
+    def is_resetting(self, path: Iterable[Faults]) -> bool:
+        return any(self.now() < each.resetting_until for each in path)
 
     def resume(self) -> None:
         """A fault has ended."""
@@ -58,21 +80,26 @@ class World(Timeline):
         for delivery in held:
             self.after(self.latency(), delivery)
         for process in self.processes:
-            process._stir()
+            process.stir()
 
     def end(self) -> None:
         while self.processes:
-            next(iter(self.processes))._end("was killed with its cluster")
+            next(iter(self.processes)).end("was killed with its cluster")
         self.is_unwinding = True
         try:
             while self.dead:
-                self.dead.pop()._unwind()
+                self.dead.pop().unwind()
         finally:
             self.is_unwinding = False
             self.held.clear()
             self.clear()
 
 
-def _ends(one: Process, other: Process) -> tuple[Target, ...]:
-    """Those whose faults affect a connection between the two."""
-    return (one, other) if one.host is other.host else (one, other, one.host, other.host)
+def path_between(one: Member, other: Member) -> tuple[Faults, ...]:
+    """Everything whose faults affect a connection between the two."""
+    ends = one.faults, other.faults
+    return (
+        ends
+        if one.host_faults is other.host_faults
+        else (*ends, one.host_faults, other.host_faults)
+    )

@@ -9,11 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from coordinator.api.base import BaseCoordinator
-from coordinator.api.handles import PerWorker
+from coordinator.api.base import BaseCoordinator, session_of
+from coordinator.state.handles import PerWorker
 from coordinator.torch.replica import Block, Replica
 from coordinator.torch.server import Recipe, TorchModel
-from workers.hosted import Hosted
+from workers.common.hosted import Hosted
 
 if TYPE_CHECKING:
     from coordinator import AsyncCoordinator, Coordinator
@@ -97,7 +97,7 @@ def host(
 
 
 def host(
-    c: BaseCoordinator,
+    c: BaseCoordinator[Any],
     module: Recipe,
     optimizer: Callable[[nn.Module], Optimizer],
     scheduler: Callable[[Optimizer], LRScheduler] | None = None,
@@ -136,7 +136,7 @@ def host(
 
     async def create() -> Model:
         arguments = module, optimizer, scheduler, scheduler_per_step
-        hosted = await c._state.host(TorchModel, arguments, None, name)
+        hosted = await session_of(c).hosting.host(TorchModel, arguments, None, name)
         return Model(hosted, c.per_worker(make_replica))
 
-    return c._session.mode.run(create())
+    return session_of(c).waits.mode.run(create())

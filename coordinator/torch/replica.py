@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from coordinator.torch import buffers
 from coordinator.torch.server import Recipe, build
-from workers.hosted import Hosted
-from workers.worker.context import Context, WorkerInfo, current
+from workers.common.handles import WorkerInfo
+from workers.common.hosted import Hosted
+from workers.worker.context import Context, current
 
 
 class Replica:

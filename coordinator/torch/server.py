@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from coordinator.torch import buffers
-from workers.errors import CheckpointError
-from workers.hosted import read_only
+from workers.common.errors import CheckpointError
+from workers.common.hosted import read_only
 
 Recipe = nn.Module | Callable[[], nn.Module]
 

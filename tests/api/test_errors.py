@@ -12,7 +12,7 @@ import pytest
 import coordinator
 from coordinator import ClosureCancelled, RemoteError, SerializationError
 from tests.samples import Unreadable
-from tests.support import block, fail, ready_workers, wait_until
+from tests.support import block, fail, ready_workers, wait_until, waiting_calls
 
 
 class NeedsKeywords(Exception):
@@ -110,7 +110,7 @@ def test_every_waiting_thread_gets_the_error(c, flag):
     c.schedule(lambda go: (go.wait(), fail()), go := flag())
     with ThreadPoolExecutor(3) as pool:
         joins = [pool.submit(c.join) for _ in range(3)]
-        wait_until(lambda: len(c._session.runtime.waiters) == 3)
+        wait_until(lambda: waiting_calls(c) == 3)
         go.set()
     assert [type(join.exception()) for join in joins] == [ValueError] * 3
 

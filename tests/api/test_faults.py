@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from coordinator import WorkerCrashed, WorkerStartError, current
-from coordinator.core.fleet import START_TRIES
+from coordinator.core.staffing import START_TRIES
 from tests.support import PATIENCE, Flag, block, is_alive, ready_workers, script, wait_until
 
 

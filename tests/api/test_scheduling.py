@@ -12,7 +12,7 @@ import pytest
 
 import coordinator
 from coordinator import ClosureCancelled, CoordinatorClosed, current
-from tests.support import block, fail, ready_workers, run_script, wait_until
+from tests.support import block, fail, ready_workers, run_script, wait_until, waiting_calls
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -141,7 +141,7 @@ def test_join_covers_earlier_closures_and_does_not_block_producers(c, flag):
     c.schedule(block, flag(), release := flag())
     with ThreadPoolExecutor() as pool:
         joined = pool.submit(c.join)
-        wait_until(lambda: c._session.queue.barriers)
+        wait_until(lambda: waiting_calls(c))
         later = c.schedule(block, flag())
         release.set()
         assert joined.result()
@@ -156,7 +156,7 @@ def test_schedule_waits_for_room(start, flag):
     c.schedule(int)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(c.schedule, int, 7)
-        wait_until(lambda: c._session.runtime.waiters)
+        wait_until(lambda: waiting_calls(c))
         assert c.statistics().queued == 2
         release.set()
         assert waiting.result().fetch() == 7
@@ -304,7 +304,7 @@ def test_closing_settles_every_handle_and_releases_every_waiter(c, flag):
     values = [c.schedule(block, flag()) for _ in range(5)]
     with ThreadPoolExecutor() as pool:
         joined, fetched = pool.submit(c.join), pool.submit(values[-1].fetch)
-        wait_until(lambda: c._session.runtime.waiters)
+        wait_until(lambda: waiting_calls(c))
         c.close()
     assert isinstance(joined.exception(), CoordinatorClosed)
     assert isinstance(fetched.exception(), ClosureCancelled)

@@ -71,15 +71,15 @@ def pid():
     return os.getpid()
 
 
-def wait_at(gate, started):
-    """Occupy a worker, at no cost, until `gate` is unlocked. A second attempt does not wait."""
-    if not os.path.lexists(started) and os.path.exists(gate):
-        pass_through(gate, started)
+def wait_at(guard, started):
+    """Occupy a worker, at no cost, until `guard` is unlocked. A second attempt does not wait."""
+    if not os.path.lexists(started) and os.path.exists(guard):
+        pass_through(guard, started)
     return os.getpid()
 
 
-def fail_at(gate, started):
-    wait_at(gate, started)
+def fail_at(guard, started):
+    wait_at(guard, started)
     raise Planted(time.monotonic())
 
 
@@ -93,8 +93,8 @@ def never_end(lock, started, asleep):
                 time.sleep(3600)
 
 
-def pass_through(gate, started=None):
-    with open(gate) as file:
+def pass_through(guard, started=None):
+    with open(guard) as file:
         if started:
             _announce(started)
         fcntl.flock(file, fcntl.LOCK_SH)

@@ -6,15 +6,15 @@ import tracemalloc
 from collections import deque
 from functools import partial
 
-from coordinator.api.packing import Packer
 from coordinator.core.closure import Options
-from coordinator.core.effects import Effects
-from coordinator.core.machine import Machine
 from coordinator.core.settings import Settings
+from coordinator.core.state import CoordinatorState
+from coordinator.scheduling.packing import Packer
 from tests.benchmarks import closures
 from tests.benchmarks.stage import check, check_increments, occupied
 from tests.benchmarks.workloads import timed
-from workers.wire.messages import Heartbeat, Offer, Prepared, Ran, Run, Spawn, Spawned, Start
+from workers.wire.protocol.supervisor import Heartbeat, Offer, Spawn, Spawned
+from workers.wire.protocol.worker import BatchResult, Prepared, RunBatch, Start
 
 WORKERS_PER_HOST = 8
 
@@ -64,20 +64,19 @@ class SimulatedFleet:
     """The real core, with plain events for hosts and workers, and a clock that we move."""
 
     def __init__(self, workers):
-        self.effects, self.now = Effects(), 0.0
-        self.machine = Machine(Settings(workers=workers), self.effects)
+        self.core, self.now = CoordinatorState(Settings(workers=workers)), 0.0
         self.running = deque()
-        self.hosts = [next(self.machine.ids) for _ in range(0, workers, WORKERS_PER_HOST)]
+        self.hosts = [self.core.peers.new_host_id() for _ in range(0, workers, WORKERS_PER_HOST)]
         for host in self.hosts:
-            self.machine.receive(host, Offer(f"host-{host}", WORKERS_PER_HOST, True), self.now)
+            self.core.peers.receive(host, Offer(f"host-{host}", WORKERS_PER_HOST, True))
         self._turn()
-        check(len(self.machine.fleet.idle) == workers, "the simulated workers did not start")
+        check(self.core.worker_count == workers, "the simulated workers did not start")
 
     def run(self, queued, seconds_each):
         """Each worker echoes its arguments. The core takes a turn after every answer."""
-        machine, running, next_beat = self.machine, self.running, self.now
-        workers = len(machine.fleet.workers)
-        check(all(map(machine.queue.put, queued)), "the queue refused a closure")
+        core, running, next_beat = self.core, self.running, self.now
+        workers = core.worker_count
+        check(all(map(core.submit, queued)), "the queue refused a closure")
         self._turn()
         while running:
             worker, calls = running.popleft()
@@ -86,24 +85,26 @@ class SimulatedFleet:
             if self.now >= next_beat:
                 next_beat = self.now + 1
                 for host in self.hosts:
-                    machine.receive(host, Heartbeat(), self.now)
-            machine.receive(worker, Ran([call[-1] for call in calls], seconds), self.now)
+                    core.peers.receive(host, Heartbeat())
+            core.peers.receive(worker, BatchResult([call[-1] for call in calls], seconds))
             self._turn()
 
     def _turn(self):
-        machine, effects = self.machine, self.effects
-        machine.advance(self.now)
+        core, effects = self.core, self.core.effects
+        core.set_time(self.now)
+        core.advance()
+        effects.settled, effects.changed = [], []
         while effects.sends:
             sends, effects.sends = effects.sends, []
             for peer, message in sends:
                 match message:
-                    case Run():
+                    case RunBatch():
                         self.running.append((peer, message.calls))
                     case Spawn():
-                        machine.receive(peer, Spawned(message.id, message.id, None), self.now)
-                        machine.connected(message.id)
+                        core.peers.receive(peer, Spawned(message.id, message.id, None))
+                        core.peers.connected(message.id)
                     case Start():
-                        machine.receive(peer, Prepared(), self.now)
+                        core.peers.receive(peer, Prepared())
 
 
 def fleet_cost(_, workers, seconds_each, count):

@@ -26,13 +26,13 @@ def check_increments(results, count):
 
 
 class Stage:
-    """A gate, which is shut at first, and fresh paths by which closures say that they run."""
+    """A guard, which is shut at first, and fresh paths by which closures say that they run."""
 
     def __init__(self):
         self._folder = tempfile.TemporaryDirectory()
         self._names = itertools.count()
-        self.gate = self.path()
-        self._lock = os.open(self.gate, os.O_CREAT | os.O_WRONLY)
+        self.guard = self.path()
+        self._lock = os.open(self.guard, os.O_CREAT | os.O_WRONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def path(self):
@@ -63,7 +63,7 @@ def occupied(contestant):
     """Keep every worker busy for the length of the block. Gives their handles and pids."""
     submit = contestant.submitter(closures.wait_at)
     with Stage() as stage:
-        yield tuple(zip(*(stage.start(submit, stage.gate) for _ in range(WORKERS)), strict=True))
+        yield tuple(zip(*(stage.start(submit, stage.guard) for _ in range(WORKERS)), strict=True))
 
 
 def muster(contestant):

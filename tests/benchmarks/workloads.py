@@ -129,7 +129,7 @@ def error_to_new_work(contestant, asleep):
         with Stage() as stage:
             lock = stage.path()
             endless, pid = stage.start(submitter(closures.never_end), lock, asleep)
-            failing, _ = stage.start(submitter(closures.fail_at), stage.gate)
+            failing, _ = stage.start(submitter(closures.fail_at), stage.guard)
             submit = submitter(closures.nap)
             queued = [submit(n, 0.005) for n in range(1000)]
             contestant.catch_up()
@@ -155,7 +155,7 @@ def _time_of_error(contestant, handle):
 def kill_to_replacement(contestant):
     while True:
         muster(contestant)
-        # The survivor stays busy, so only a replacement can run the closure.
+        # The survivor sessions busy, so only a replacement can run the closure.
         with occupied(contestant) as (handles, pids):
             contestant.expect_death_of(pids[0])
             began = time.perf_counter()

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 
-from coordinator.checkpoints import lease
+from coordinator.checkpoints import lock
 from coordinator.checkpoints.folder import Folder
 from tests.checkpoints.samples import save
 
@@ -26,7 +26,7 @@ def trace(frame, event, arg):
     return trace
 
 
-lease.RENEW_SECONDS, lease.EXPIRE_SECONDS = 0.1, 0.1
+lock.RENEW_SECONDS, lock.EXPIRE_SECONDS = 0.1, 0.1
 folder = Folder(location, keep=1, storage_options=options)
 sys.settrace(trace)
 save(folder, step)

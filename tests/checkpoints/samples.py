@@ -2,7 +2,7 @@
 
 import random
 
-from coordinator.checkpoints.folder import Part
+from coordinator.checkpoints.manifest import Part
 
 
 def parts(step, size=1000):

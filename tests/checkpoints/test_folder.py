@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 from coordinator.checkpoints.disk import LOCK, Disk
-from coordinator.checkpoints.folder import Folder, Part, check_meta
+from coordinator.checkpoints.folder import Folder
+from coordinator.checkpoints.manifest import Part, check_meta
 from tests.checkpoints.samples import loaded_step, parts, save, steps
-from workers.errors import CheckpointError
+from workers.common.errors import CheckpointError
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -10,7 +10,7 @@ from coordinator.checkpoints.disk import LOCK, Disk
 from coordinator.checkpoints.folder import Folder
 from tests.checkpoints.conftest import SMALL_DISK_BYTES
 from tests.checkpoints.samples import loaded_step, save, steps
-from workers.errors import CheckpointError
+from workers.common.errors import CheckpointError
 
 THREE_FIT = SMALL_DISK_BYTES * 3 // 10
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from coordinator.checkpoints import lease
+from coordinator.checkpoints import lock
 from coordinator.checkpoints.folder import Folder
 from tests.checkpoints.samples import loaded_step, save
 from tests.support import ROOT
@@ -49,6 +49,6 @@ def test_a_kill_at_any_point_leaves_a_whole_checkpoint_and_leftovers_are_swept(t
 
 @pytest.mark.slow
 def test_the_same_holds_on_s3(s3, monkeypatch):
-    monkeypatch.setattr(lease, "EXPIRE_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "EXPIRE_SECONDS", 0.1)
     last = kill_saves(s3.url, s3.options, kills=15)
     assert s3.files() == {f"{last}/{name}" for name in FILES}

@@ -109,14 +109,14 @@ async def test_a_restore_tells_of_a_server_that_died_after_loading(tmp_path, aut
 @pytest.mark.parametrize("method", ["save", "restore"])
 def test_ctrl_c_as_a_checkpoint_takes_its_turn_holds_nothing_up(start, tmp_path, method):
     c = start(0)
-    saves, call = c.checkpoints(tmp_path), c._session.call
+    saves, call = c.checkpoints(tmp_path), c._session.waits.call
 
     def interrupted(job):
-        c._session.call = call
+        c._session.waits.call = call
         call(job)
         raise KeyboardInterrupt
 
-    c._session.call = interrupted
+    c._session.waits.call = interrupted
     with pytest.raises(KeyboardInterrupt):
         getattr(saves, method)()
     assert c.schedule(abs, -1).fetch(PATIENCE) == 1

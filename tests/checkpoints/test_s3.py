@@ -3,12 +3,12 @@ import subprocess
 
 import pytest
 
-from coordinator.checkpoints import lease
+from coordinator.checkpoints import lock
 from coordinator.checkpoints.bucket import Bucket
 from coordinator.checkpoints.folder import Folder
 from tests.checkpoints.samples import loaded_step, save, steps
 from tests.support import COMMAND
-from workers.errors import CheckpointError
+from workers.common.errors import CheckpointError
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -60,7 +60,7 @@ def test_a_file_large_enough_for_a_multipart_upload_comes_back(open_folder):
 
 
 def test_a_second_live_run_is_refused_and_the_first_goes_on(open_folder, monkeypatch):
-    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.1)
     first, second = open_folder(), open_folder()
     save(first, 1)
     with pytest.raises(CheckpointError, match="another run is saving"):
@@ -74,7 +74,7 @@ def test_a_second_live_run_is_refused_and_the_first_goes_on(open_folder, monkeyp
 def test_a_run_taken_for_dead_mid_save_cannot_commit_or_harm_its_successor(
     s3, open_folder, monkeypatch
 ):
-    monkeypatch.setattr(lease, "EXPIRE_SECONDS", 0)
+    monkeypatch.setattr(lock, "EXPIRE_SECONDS", 0)
     paused, successor = open_folder(keep=1), open_folder(keep=1)
     save(paused, 1)
     write = Bucket.write
@@ -88,7 +88,7 @@ def test_a_run_taken_for_dead_mid_save_cannot_commit_or_harm_its_successor(
     with pytest.raises(CheckpointError, match="another run is saving"):
         save(paused, 2)
     assert loaded_step(successor) == 3
-    assert {path.partition("/")[0] for path in s3.files()} == {".coordinator-lease", "ckpt-3"}
+    assert {path.partition("/")[0] for path in s3.files()} == {".coordinator-lock", "ckpt-3"}
 
 
 def test_two_runs_cannot_begin_the_same_checkpoint(s3):

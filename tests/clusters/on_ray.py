@@ -72,7 +72,9 @@ def test_workers_get_what_ray_assigns_follow_resize_and_are_released(nodes, conn
             c.resize(size)
             wait_until(lambda fits=fits: free() == (6 - 2 * fits, 6 - fits))
             ready_workers(c, fits)
-        assert not any(cluster._token in " ".join(each.cmdline()) for each in host_processes())
+        assert not any(
+            cluster._provider._token in " ".join(each.cmdline()) for each in host_processes()
+        )
     wait_until(lambda: free() == (6, 6))
     assert ray.is_initialized() and not host_processes()
     assert not glob.glob(f"{tempfile.gettempdir()}/coordinator-*")

@@ -4,8 +4,8 @@ import pytest
 
 import coordinator
 from tests.hosts import TOKEN
-from workers.wire.credentials import Credentials
-from workers.wire.tcp import Address
+from workers.wire.transport.credentials import Credentials
+from workers.wire.transport.tcp import Address
 
 
 @pytest.mark.parametrize("text", ["node:7070", "[::1]:7070", ":0", "10.0.0.1:65535"])

@@ -15,19 +15,19 @@ import coordinator
 from tests.clusters.certificates import tls_folder
 from tests.hosts import TOKEN, Journal
 from tests.support import PATIENCE, block, is_alive, ready_workers, wait_until
-from workers.wire import admission, tcp
-from workers.wire.admission import Attach, Goodbye, Join, Versions, Welcome
-from workers.wire.credentials import Credentials
-from workers.wire.frames import FrameWriter
-from workers.wire.handshake import Channel
-from workers.wire.messages import Ran
+from workers.wire.protocol.frames import FrameWriter
+from workers.wire.protocol.worker import BatchResult
+from workers.wire.transport import admission, tcp
+from workers.wire.transport.admission import Attach, Goodbye, Join, Versions, Welcome
+from workers.wire.transport.credentials import Credentials
+from workers.wire.transport.handshake import Channel
 
 slow = pytest.mark.slow
 
 
 def call(cluster, note):
     channel = tcp.dial(tcp.Address.parse(cluster.address), Credentials(TOKEN))
-    admission.say(channel, note)
+    admission.send(channel, note)
     return channel
 
 
@@ -91,8 +91,8 @@ def test_strangers_and_garbage_are_dropped_while_the_run_goes_on(
     host()
     journal = c.host(Journal)
     journal.add("before")
-    (server,) = c._session.machine.servers.by_id.values()
-    frame = b"".join(FrameWriter(False).frame(Ran([pickle.dumps(Unpickled())], 0.0))[0])
+    (server,) = c._session.core._servers.by_id.values()
+    frame = b"".join(FrameWriter(False).frame(BatchResult([pickle.dumps(Unpickled())], 0.0))[0])
     for address in map(tcp.Address.parse, (cluster.address, server.address)):
         with socket.create_connection(address):  # silent throughout
             for opening in (frame, b"closure-coordinator/raw\n" + frame, b"\xff" * 100):
@@ -114,14 +114,14 @@ def test_strangers_and_garbage_are_dropped_while_the_run_goes_on(
 
 def test_a_process_of_another_run_or_of_a_lost_host_is_not_let_in(start, cluster):
     start(cluster=cluster)
-    lifeline = call(cluster, Join("ghost", admission.versions()))
-    ticket = admission.hear(lifeline, Welcome).ticket
+    keep_alive = call(cluster, Join("ghost", admission.versions()))
+    ticket = admission.receive(keep_alive, Welcome).ticket
     assert is_dropped(call(cluster, Attach(b"of another run", None)).socket)
     supervisor = call(cluster, Attach(ticket, None))
     assert supervisor.read(4)  # it is being configured
     assert is_dropped(call(cluster, Attach(ticket, None)).socket)  # a host has only one
     supervisor.socket.close()
-    assert is_dropped(lifeline.socket)
+    assert is_dropped(keep_alive.socket)
     assert is_dropped(call(cluster, Attach(ticket, None)).socket)
 
 
@@ -146,10 +146,10 @@ def test_another_protocol_is_refused_and_other_packages_are_warned_of(start, clu
     with warnings.catch_warnings(record=True, action="always") as caught:
         channel = call(cluster, Join("old", Versions("0", ours.python, {})))
         with channel.socket:
-            assert "speaks protocol 0" in admission.hear(channel, Goodbye).problem
+            assert "speaks protocol 0" in admission.receive(channel, Goodbye).problem
         for _ in range(2):
             with (channel := call(cluster, Join("odd", other))).socket:
-                admission.hear(channel, Welcome)
+                admission.receive(channel, Welcome)
         wait_until(lambda: len(caught) >= 2)
     refusal, difference = (str(each.message) for each in caught)
     assert "Install the same release" in refusal
@@ -173,7 +173,7 @@ def test_a_port_in_use_is_named_and_is_free_again_after_the_run(start, port):
 
 def test_with_no_host_there_is_a_warning_and_then_an_error(start, cluster, monkeypatch):
     # Or one late tick could pass over both the time of the warning and the limit.
-    monkeypatch.setattr("coordinator.core.stalls.WARN_SECONDS", 0)
+    monkeypatch.setattr("coordinator.core.watchdog.WARN_SECONDS", 0)
     c = start(cluster=cluster, start_timeout=0.6)
     with (
         pytest.warns(RuntimeWarning, match="there is no worker"),

@@ -8,7 +8,7 @@ import pytest
 import coordinator
 from coordinator.clusters import sources
 from workers.supervisor.modules import OwnModules
-from workers.wire.admission import Sources
+from workers.wire.transport.admission import Sources
 
 
 def write(root, files):

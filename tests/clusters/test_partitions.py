@@ -185,7 +185,7 @@ def test_modules_and_checkpoints_need_no_shared_file_system(
 
     def open_run():
         c = start(cluster=cluster, servers=2)
-        wait_until(lambda: len(c._session.machine.fleet.hosts) == 3)
+        wait_until(lambda: len(c._session.core._staffing.hosts) == 3)
         state = c.host(unshared.Model), c.variable(initial, shards=2)
         return c, state, c.checkpoints(private / "run")
 

@@ -1,47 +1,48 @@
 import pytest
 
-from coordinator.core.fleet import START_TRIES
 from coordinator.core.losses import MAX_EXCUSED
-from tests.core.world import World, failure, paced, states
-from workers.wire.messages import Claim, Ending, Kill, Prepared, Recall, Run, Sealed, Spawn
+from coordinator.core.staffing import START_TRIES
+from tests.core.world import World, batches_of, failure, states
+from workers.wire.protocol.supervisor import BatchClosed, Claim, Kill, Recall, Spawn
+from workers.wire.protocol.worker import Ending, Prepared, RunBatch
 
 
 def batch_of(count, workers=1, **options):
     """A world in which one worker has `count` closures in hand."""
-    world, pace = World(1, ready=False), paced(count)
-    closures = [world.put(pace=pace, **options) for _ in range(2 * count)]
+    world, batch_size = World(1, ready=False), batches_of(count)
+    closures = [world.put(batch_size=batch_size, **options) for _ in range(2 * count)]
     world.start_workers()
     for surplus in closures[count:]:  # a worker takes at most half of the queue
         world.cancel(surplus)
-    world.machine.resize(workers, world.now)
+    world.core.resize(workers)
     world.advance()
     world.start_workers()
     return world, world.workers[0], closures[:count]
 
 
 def test_batches_double_while_calls_are_short_and_shrink_when_they_are_not():
-    world, pace = World(1, ready=False), paced(1)
+    world, batch_size = World(1, ready=False), batches_of(1)
     for _ in range(100):
-        world.put(pace=pace)
+        world.put(batch_size=batch_size)
     world.start_workers()
     (worker,) = world.workers
     for seconds in (1e-6, 1e-6, 1e-6, 1.0):
         world.answer(worker, len(worker.closures), seconds)
-    assert [len(run.calls) for run in world.take_sent(Run)] == [1, 2, 4, 8, 1]
+    assert [len(run.calls) for run in world.take_sent(RunBatch)] == [1, 2, 4, 8, 1]
 
 
 def test_a_slow_closure_holds_back_neither_results_nor_the_rest_of_its_batch():
     world, worker, closures = batch_of(4, workers=2)
-    world.seal(worker, started=2)
+    world.close_batch(worker, started=2)
     assert states(*closures) == ["succeeded", "running", "running", "queued"]
     assert closures[2].worker != worker.id
     world.answer(worker, values=2)
     assert states(*closures[:2]) == ["succeeded", "succeeded"]
 
 
-def test_a_seal_that_arrives_after_its_batch_is_ignored():
+def test_news_of_a_closed_batch_that_arrives_after_its_result_is_ignored():
     world, worker, _ = batch_of(2)
-    late = Sealed(worker.id, Claim(worker.batch, 0, []))
+    late = BatchClosed(worker.id, Claim(worker.batch, 0, []))
     world.answer(worker, values=2)
     following = world.put()
     world.receive(world.host, late)
@@ -57,8 +58,8 @@ def test_an_error_in_a_batch_cancels_only_what_came_after_it():
 def test_cancelling_an_unstarted_closure_spares_the_one_that_is_running():
     world, worker, closures = batch_of(3)
     world.cancel(closures[1])
-    assert [recall.position for recall in world.take_sent(Recall)] == [1]
-    world.seal(worker, started=1)
+    assert [recall.index for recall in world.take_sent(Recall)] == [1]
+    world.close_batch(worker, started=1)
     world.wait(60)
     assert states(*closures) == ["running", "cancelled", "queued"]
     assert not world.take_sent(Kill)
@@ -111,9 +112,9 @@ def test_retries_are_bounded(evicted, survived):
 def test_a_time_out_runs_from_the_start_of_the_call_and_not_its_unpickling():
     world = World(1)
     slow = world.put(timeout=2)
-    world.seal(world.workers[0], loading=True)
+    world.close_batch(world.workers[0], loading=True)
     world.wait(10)
-    world.seal(world.workers[0])
+    world.close_batch(world.workers[0])
     world.wait(1.99)
     assert not world.take_sent(Recall)
     world.wait(0.02)
@@ -128,7 +129,7 @@ def test_failed_starts_back_off_and_end_in_one_error():
     while world.now < 60:
         spawned_at += [world.now for _ in world.take_sent(Spawn)]
         for worker in world.workers:
-            world.machine.connected(worker.id)
+            world.core.peers.connected(worker.id)
             world.receive(worker.id, Prepared(failure("no such module")))
             world.kill(worker, started=0)
         world.wait(0.05)
@@ -155,8 +156,8 @@ def test_a_silent_host_is_lost():
     world = World(1, heartbeat_timeout=10)
     running = world.put()
     silent_since = world.now
-    while world.machine.fleet.hosts:
-        world.now = world.machine.effects.deadline
+    while world.core._staffing.hosts:
+        world.now = world.core.deadline
         world.advance()
     assert world.now - silent_since == pytest.approx(10, abs=0.3)
     assert (states(running), running.attempt) == (["queued"], 1)
@@ -165,11 +166,11 @@ def test_a_silent_host_is_lost():
 def test_a_retiring_worker_finishes_its_closure_first():
     world = World(2)
     closures = [world.put(), world.put(), world.put()]
-    world.machine.resize(1, world.now)
+    world.core.resize(1)
     last = world.workers[1]
     world.wait(60)
     assert not world.take_sent(Kill)
     world.answer(last, values=1)
     assert sorted(states(*closures)) == ["queued", "running", "succeeded"]
     world.kill(last, started=0)
-    assert (len(world.workers), world.machine.fleet.losses) == (1, 0)
+    assert (len(world.workers), world.core.statistics().workers_lost) == (1, 0)

@@ -1,9 +1,9 @@
 import pytest
 
-from coordinator.core.effects import Effects
-from coordinator.core.queue import ClosureQueue
-from tests.core.world import World, closure, paced, states
-from workers.wire.messages import EVERY_POSITION, Fence, Install, Prepared, Recall, Settled
+from tests.core.world import World, batches_of, closure, states
+from workers.wire.protocol.server import Fence, Settled
+from workers.wire.protocol.supervisor import EVERY_INDEX, Recall
+from workers.wire.protocol.worker import Install, Prepared
 
 
 def test_free_workers_take_the_oldest_closures_one_at_a_time():
@@ -17,7 +17,7 @@ def test_free_workers_take_the_oldest_closures_one_at_a_time():
 def test_only_waiting_closures_count_towards_the_bound():
     world = World(1, max_queued=2)
     running, *_ = (world.put() for _ in range(3))
-    assert not world.queue.put(closure())
+    assert not world.core.submit(closure())
     world.finish(running)
     world.put()
 
@@ -25,26 +25,25 @@ def test_only_waiting_closures_count_towards_the_bound():
 def test_the_queue_is_bounded_in_bytes_but_lets_one_giant_through():
     world = World(0, max_queued_bytes=100)
     giant = world.put(size=500)
-    assert not world.queue.put(closure(size=1))
+    assert not world.core.submit(closure(size=1))
     world.cancel(giant)
     world.put(size=60)
-    assert not world.queue.put(closure(size=60))
+    assert not world.core.submit(closure(size=60))
 
 
 @pytest.mark.parametrize("how", ["mark_cancelled", "put_back"])
 def test_an_attempt_cannot_come_back_twice(how):
-    queue = ClosureQueue(Effects(), 10, 10)
-    queue.put(only := closure())
-    queue.mark_finished(queue.get(only, worker=1), [b""])
+    world = World(1)
+    world.finish(only := world.put())
     with pytest.raises(AssertionError, match="already succeeded"):
-        getattr(queue, how)([only] if how == "put_back" else only)
+        getattr(world.queue, how)([only] if how == "put_back" else only)
 
 
 def test_a_retry_goes_to_the_front_and_needs_no_room():
     world = World(1, max_queued=1)
     lost, waiting = world.put(), world.put()
     world.kill(world.worker_of(lost))
-    assert world.queue.queued == 2
+    assert world.core.queued == 2
     world.start_workers()
     assert states(lost, waiting) == ["running", "queued"]
 
@@ -52,34 +51,32 @@ def test_a_retry_goes_to_the_front_and_needs_no_room():
 def test_the_first_error_starts_a_generation_at_once():
     world = World(2)
     bad, other, waiting = world.put(), world.put(), world.put()
-    manager = world.queue.cancellation_manager
     world.fail(bad)
     assert states(bad, other, waiting) == ["failed", "running", "cancelled"]
     assert (world.queue.generation, world.queue.inflight, world.queue.draining) == (1, 0, 1)
-    assert manager.is_cancelled
-    assert [recall.position for recall in world.take_sent(Recall)] == [EVERY_POSITION]
+    assert world.managers_cancelled == 1
+    assert [recall.index for recall in world.take_sent(Recall)] == [EVERY_INDEX]
 
 
 def test_an_error_is_reported_once_and_only_after_the_drain():
     world = World(2)
     bad, other = world.put(), world.put()
-    old = world.queue.cancellation_manager
     world.fail(bad, "first")
     assert world.report() is None
-    assert world.queue.cancellation_manager is old
+    assert world.managers_renewed == 0
     world.interrupt(other)
-    assert not world.queue.put(closure())
+    assert not world.core.submit(closure())
     assert world.report() == "first"
     assert world.report() is None
-    assert old.is_cancelled and not world.queue.cancellation_manager.is_cancelled
+    assert world.managers_cancelled == world.managers_renewed == 1
     assert states(world.put()) == ["running"]
 
 
 def test_every_call_that_was_waiting_hears_the_error():
     world = World(1)
-    since = world.queue.reports
+    since = world.core.errors_reported
     world.fail(world.put(), "first")
-    assert world.queue.report(since) is world.queue.report(since) is not None
+    assert world.core.report_error(since) is world.core.report_error(since) is not None
     assert world.report() is None
 
 
@@ -106,31 +103,39 @@ def test_an_isolated_error_stays_on_its_closure():
 def test_a_barrier_covers_only_earlier_closures():
     world = World(2)
     early = world.put()
-    barrier = world.queue.barrier()
+    barrier = world.add_barrier()
     world.finish(world.put())
     world.put()
-    assert barrier.remaining == 1
+    assert not barrier.has_passed
     world.finish(early)
-    assert barrier.remaining == 0
+    assert barrier.has_passed
 
 
 def test_cancelled_closures_do_not_pile_up_behind_a_stuck_one():
-    queue = ClosureQueue(Effects(), 10, 10)
-    queue.put(closure())
+    core = World(0).core
+    core.submit(closure())
     for _ in range(5000):
-        queue.put(unwanted := closure())
-        queue.mark_cancelled(unwanted)
-    assert len(queue._main) < 1100
+        core.submit(unwanted := closure())
+        core.cancel([unwanted])
+    assert len(core._backlog._lanes[None]) < 1100
+
+
+def test_an_impossible_transition_says_how_it_came_about():
+    world = World(1)
+    world.cancel_all()
+    story = "'cancel all' while ACCEPTING.*'drained' while DRAINING.*'drained' while ACCEPTING"
+    with pytest.raises(AssertionError, match=story):
+        world.queue.finish_draining()
 
 
 def test_a_resource_is_built_before_shared_work_and_is_no_part_of_a_drain():
     world = World(1)
-    world.machine.residents.install(7, b"resident")
+    world.core.install(7, b"description")
     waiting = world.put()
     assert [install.handle for install in world.take_sent(Install)] == [7]
     assert states(waiting) == ["queued"]
     world.cancel_all()
-    assert not world.queue.is_recovering and not world.take_sent(Recall)
+    assert not world.core.is_draining and not world.take_sent(Recall)
     world.receive(world.workers[0].id, Prepared())
     assert states(world.put()) == ["running"]
 
@@ -138,8 +143,8 @@ def test_a_resource_is_built_before_shared_work_and_is_no_part_of_a_drain():
 def test_a_replacement_gets_live_resources_in_creation_order():
     world = World(1)
     for handle in (3, 4, 5):
-        world.machine.residents.install(handle, b"resident")
-    world.machine.residents.forget(4)
+        world.core.install(handle, b"description")
+    world.core.forget(4)
     world.start_workers()
     world.take_sent(Install)
     world.kill(world.workers[0])
@@ -165,7 +170,7 @@ def test_a_server_that_cannot_confirm_is_lost():
     assert world.report() is None
     world.wait(0.2)
     assert world.report() == "first"
-    assert not world.machine.servers.by_id
+    assert not world.core.statistics().servers
 
 
 def test_a_retry_waits_for_the_lost_worker_to_be_banned():
@@ -184,12 +189,12 @@ def test_a_retry_waits_for_the_lost_worker_to_be_banned():
 
 def test_closing_settles_everything_even_if_a_worker_never_answers():
     world = World(1, grace=1, heartbeat_timeout=2)
-    closures = [world.put(pace=paced(1)) for _ in range(3)]
-    world.machine.close(world.now)
+    closures = [world.put(batch_size=batches_of(1)) for _ in range(3)]
+    world.core.close()
     world.advance()
-    assert not world.queue.put(closure())
-    while not world.machine.is_finished:
+    assert not world.core.submit(closure())
+    while not world.core.is_finished:
         world.wait(0.01)
     assert states(*closures) == ["cancelled"] * 3
     assert world.now == pytest.approx(4, abs=0.02)
-    assert world.queue.cancellation_manager.is_cancelled
+    assert world.managers_cancelled == 1

@@ -4,10 +4,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from coordinator.core.gangs import Gang, Member
-from coordinator.core.shards import Loan, Shards
-from tests.core.world import World, closure, failure, paced
-from workers.wire.messages import Ending, Fenced, Reading, Run
+from tests.core.world import World, batches_of, closure, failure
+from workers.wire.protocol.worker import Ending, Reading, RunBatch
 
 PICK = st.integers(0, 100)
 
@@ -17,10 +15,10 @@ class Events(RuleBasedStateMachine):
         super().__init__()
         self.world = World(3, max_queued=8, grace=1)
         self.server = self.world.start_server()
-        self.pace = paced(4)
-        self.shards = Shards(handle=1, count=2, seed=0)
+        self.batch_size = batches_of(4)
+        self.world.core.add_dataset(1, shards=2, seed=0)
         self.outcomes = {}
-        self.sealed = {}  # by worker and batch: how many closures had started
+        self.closed = {}  # by worker and batch: how many closures had started
 
     def busy(self):
         return [worker for worker in self.world.workers if worker.is_busy]
@@ -29,42 +27,41 @@ class Events(RuleBasedStateMachine):
         return self.busy()[pick % len(self.busy())]
 
     def started(self, worker, pick):
-        """A claim that the supervisor could have read: a seal stops the worker where it is."""
-        most = worker.position + len(worker.closures)
-        fresh = worker.position + pick % (len(worker.closures) + 1)
-        return min(self.sealed.get((worker.id, worker.batch), fresh), most)
+        """A claim that the supervisor could have read: closing a batch stops the worker."""
+        most = worker.finished + len(worker.closures)
+        fresh = worker.finished + pick % (len(worker.closures) + 1)
+        return min(self.closed.get((worker.id, worker.batch), fresh), most)
 
-    def add(self, closures):
-        if self.world.queue.put_all(closures):
-            self.world.closures += closures
+    def add(self, closure):
+        if self.world.core.submit(closure):
+            self.world.closures.append(closure)
 
     @rule(count=st.integers(1, 6), isolate=st.booleans(), timeout=st.sampled_from([None, 0.5]))
     def schedule(self, count, isolate, timeout):
-        self.pace.batch = 4
+        self.batch_size.count = 4
         for _ in range(count):
-            self.add([closure(pace=self.pace, isolate=isolate, timeout=timeout, retries=1)])
+            self.add(
+                closure(batch_size=self.batch_size, isolate=isolate, timeout=timeout, retries=1)
+            )
         self.world.advance()
 
     @rule(in_epoch=st.booleans())
     def schedule_reader(self, in_epoch):
-        self.add([closure(placement=Loan((self.shards,)), in_epoch=in_epoch)])
+        self.add(closure(datasets=(1,), in_epoch=in_epoch))
         self.world.advance()
 
     @rule(size=st.integers(1, 3), rendezvous=st.booleans(), isolate=st.booleans())
     def schedule_gang(self, size, rendezvous, isolate):
-        gang = Gang(rendezvous)
-        gang.members += [closure(placement=Member(gang, r), isolate=isolate) for r in range(size)]
-        self.add(gang.members)
-        self.world.advance()
+        self.world.put_gang(size, rendezvous, isolate=isolate)
 
     @precondition(busy)
     @rule(pick=PICK, far=PICK, ending=st.sampled_from(Ending), read=st.sampled_from("-tte"))
     def answer(self, pick, far, ending, read):
         worker = self.pick_busy(pick)
         started = self.started(worker, far)
-        if started == worker.position:
+        if started == worker.finished:
             ending = Ending.NOT_STARTED
-        is_reader = bool(worker.closures) and isinstance(worker.closures[0].placement, Loan)
+        is_reader = bool(worker.closures) and bool(worker.closures[0].datasets)
         self.world.answer(
             worker,
             values=started - (ending != Ending.NOT_STARTED),
@@ -76,10 +73,10 @@ class Events(RuleBasedStateMachine):
 
     @precondition(busy)
     @rule(pick=PICK, far=PICK)
-    def seal(self, pick, far):
+    def close_batch(self, pick, far):
         worker = self.pick_busy(pick)
-        started = self.sealed[worker.id, worker.batch] = self.started(worker, far)
-        self.world.seal(worker, started)
+        started = self.closed[worker.id, worker.batch] = self.started(worker, far)
+        self.world.close_batch(worker, started)
 
     @precondition(lambda self: self.world.workers)
     @rule(pick=PICK, far=PICK, evicted=st.booleans())
@@ -94,20 +91,22 @@ class Events(RuleBasedStateMachine):
 
     @rule(workers=st.integers(1, 4))
     def resize(self, workers):
-        self.world.machine.resize(workers, self.world.now)
+        self.world.core.resize(workers)
         self.world.advance()
 
-    @rule(what=st.sampled_from(["cancel_all", "barrier", "wait", "next_epoch"]))
+    @rule(what=st.sampled_from(["cancel_all", "add_barrier", "wait", "next_epoch"]))
     def meddle(self, what):
         if what == "wait":
             self.world.wait(0.6)
+        elif what == "next_epoch":
+            self.world.core.next_epoch([1])
         else:
-            getattr(self.shards if what == "next_epoch" else self.world.queue, what)()
-            self.world.advance()
+            getattr(self.world, what)()
+        self.world.advance()
 
     @rule()
     def recover(self):
-        self.world.receive(self.server, Fenced(self.world.machine.servers.fences))
+        self.world.confirm(self.server)
         self.world.start_workers()
         self.world.report()
 
@@ -120,7 +119,7 @@ class Events(RuleBasedStateMachine):
 
     @invariant()
     def work_is_sent_only_in_the_current_generation(self):
-        runs = self.world.take_sent(Run)
+        runs = self.world.take_sent(RunBatch)
         assert [run.generation for run in runs] == sorted(run.generation for run in runs)
         assert not (
             runs
@@ -135,11 +134,11 @@ class Events(RuleBasedStateMachine):
             self.recover()
             for worker in world.workers:
                 if worker.is_busy:
-                    world.answer(worker, worker.position + len(worker.closures))
+                    world.answer(worker, worker.finished + len(worker.closures))
                 elif worker.is_doomed:
                     world.kill(worker, started=0)
             world.wait(0.3)
-            if all(each.is_settled for each in world.closures) and world.queue.is_accepting:
+            if all(each.is_settled for each in world.closures) and world.core.is_done():
                 return
         raise AssertionError("no progress")
 

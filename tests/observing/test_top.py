@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 import coordinator
-from coordinator.observing import door
+from coordinator.observing import admin_socket
 from tests.observing.conftest import ODD_NAME, SPELLED_OUT
 from tests.support import PATIENCE, block, is_alive, ready_workers, script, wait_until
-from workers.wire import handshake
+from workers.wire.transport import handshake
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="top needs Linux")
 
@@ -81,7 +81,7 @@ async def test_top_attaches_to_an_async_coordinator(flag, command):
 
 def test_a_caller_without_the_token_is_told_nothing(start, command):
     start(0)
-    found = door.find(os.getpid())[-1]
+    found = admin_socket.find(os.getpid())[-1]
     with socket.socket(socket.AF_UNIX) as silent, socket.socket(socket.AF_UNIX) as wrong:
         silent.connect(f"\0{found.name}")
         wrong.connect(f"\0{found.name}")
@@ -93,16 +93,16 @@ def test_a_caller_without_the_token_is_told_nothing(start, command):
 
 
 def test_closing_hangs_up_on_viewers_and_opens_no_port(start):
-    ports, doors = psutil.Process().net_connections("inet"), door.find(os.getpid())
+    ports, doors = psutil.Process().net_connections("inet"), admin_socket.find(os.getpid())
     c = start(0)
     assert psutil.Process().net_connections("inet") == ports
-    with door.find(os.getpid())[-1].connect() as viewer, viewer.makefile("rb") as answers:
+    with admin_socket.find(os.getpid())[-1].connect() as viewer, viewer.makefile("rb") as answers:
         viewer.sendall(b"status\n")
         assert b"statistics" in answers.readline()
         c.close()
         assert answers.readline() == b""
     start(0, top=False)
-    assert door.find(os.getpid()) == doors
+    assert admin_socket.find(os.getpid()) == doors
 
 
 @pytest.mark.slow
@@ -123,7 +123,7 @@ def test_top_chooses_among_runs_and_a_killed_one_leaves_nothing(
         start(0)
         monkeypatch.setattr(psutil, "pids", lambda: [process.pid, os.getpid()])
         assert f"give one's PID:\n  {process.pid}: " in command("top", code=1)
-        [found] = door.find(process.pid)
+        [found] = admin_socket.find(process.pid)
         process.kill()
     assert "no coordinator is open" in command("top", process.pid, code=1)
     assert found.name not in Path("/proc/net/unix").read_text()

@@ -6,7 +6,7 @@ import trio
 
 from coordinator import current, read_only
 from coordinator.testing import point
-from workers.modes import drive
+from workers.common.blocking import drive
 
 referee = None  # of the run in progress; simulated processes share this module with it
 
@@ -121,7 +121,7 @@ class _Awaiting:
 async def _perform(style, steps, tallies, data=None, witness=None):
     """Returns the closure's number and what each step gave."""
     context = current()
-    number, generation = context._attempt.closure, context._attempt.run.generation
+    number, generation = context._attempt.closure, context._attempt.batch.generation
     attempt = referee.began(context, steps)
     results = []
     try:

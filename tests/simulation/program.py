@@ -90,7 +90,6 @@ class Program:
             start_timeout=START_TIMEOUT,
             top=False,
         ) as self.c:
-            referee.hear_cancels(self.c._session)
             await self._host()
             referee.at("crash", lambda worker: worker.kill(), nth=None)
             closes_in_storm = random.random() < 0.1
@@ -115,7 +114,7 @@ class Program:
         random, c = self.random, self.c
         for _ in range(random.randint(0, 3)):
             await trio.sleep(random.expovariate(1 / 0.03))
-            if c._session.queue.is_closed:
+            if c._session.core.is_closed:
                 return
             match random.randrange(6):
                 case 0:
@@ -217,7 +216,8 @@ class Program:
             self.referee.require(heard[-2:] == [0, len(steps) - 1], f"reported {heard}", handle)
 
     async def checkpoint(self):
-        saves = Checkpoints(self.c._session, self.c._state, Shelf())
+        session = self.c._session
+        saves = Checkpoints(session.closures, session.calls, session.names, Shelf())
         await self._while_scheduling(saves.save)
         with suppress(Boom, coordinator.CoordinatorError):
             await self.schedule()
@@ -276,8 +276,8 @@ class Program:
 
     async def _attempt(self, action):
         """Returns whether it ended without an error."""
-        queue = self.c._session.queue
-        reports = queue.reports
+        core = self.c._session.core
+        reports = core.errors_reported
         self.counts[action.__name__] += 1
         self.referee._world.record(f"the program calls {action.__name__}")
         try:
@@ -287,7 +287,7 @@ class Program:
             if not (isinstance(error, ERRORS) or is_too_large):
                 raise
             self.counts[type(error).__name__] += 1
-            if queue.reports != reports:
+            if core.errors_reported != reports:
                 self._unexcused.clear()
                 self.referee.check_clean_slate()
             if isinstance(error, coordinator.ServerLost):
@@ -324,11 +324,11 @@ class Program:
 
     async def _while_scheduling(self, call):
         """Await `call()`, during which another task may schedule a write. Returns its handles."""
-        queue, late, failure = self.c._session.queue, [], None
+        core, late, failure = self.c._session.core, [], None
 
         async def schedule():
             await self.sleep()
-            if queue.is_accepting and not queue.queued:  # so that it neither waits nor reports
+            if core.accepts(0) and not core.queued:  # so that it neither waits nor reports
                 late.append(await self._schedule(closures.plain, (("add", 0),), {}))
 
         async with trio.open_nursery() as tasks:

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 import trio
 
 from coordinator.core.closure import CANCELLED, FAILED, QUEUED, RUNNING, SUCCEEDED
-from coordinator.core.gangs import Member
+from coordinator.core.placements.gangs import Member
+from coordinator.core.queue import Phase
 from coordinator.testing import SimulatedCluster
-from coordinator.testing.processes import Process, current_process
+from coordinator.testing.processes import SimulatedProcess, current_process
 
 LAST_RITES_SECONDS = 2
 
@@ -20,7 +22,7 @@ class Broken(AssertionError):
 @dataclass
 class Attempt:
     worker: int
-    process: Process
+    process: SimulatedProcess
     number: int
     began: float
     has_ended: bool = False
@@ -43,25 +45,17 @@ class Referee(SimulatedCluster):
         self.may_lose_servers = self.resets_servers = False
         self._unsettled = {}  # each with the generation in which it was scheduled
         self._outcomes = {}
-
-    @property
-    def machine(self):
-        return self._watched.machine
+        hosts = self._simulation
+        hosts.serve, hosts.close = (
+            partial(self._serve, hosts.serve),
+            partial(self._close, hosts.close),
+        )
 
     def require(self, condition, complaint, *subjects):
         # Not raised here: in a closure or hosted method it would pass for the user's own error.
         if not condition:
             self.complaints.append(" ".join([*map(str, subjects), complaint]))
             self._world.record(f"BROKEN: {self.complaints[-1]}")
-
-    def hear_cancels(self, session):
-        cancel_now = session.cancel_now
-
-        def hear(closures):
-            self.cancelled.update(closures)
-            cancel_now(closures)
-
-        session.cancel_now = hear
 
     # What the processes do
 
@@ -71,7 +65,7 @@ class Referee(SimulatedCluster):
     def began(self, context, steps):
         attempt = _attempt(context)
         number, worker = context._attempt.closure, attempt.worker
-        closure, workers = self.closures[number], self.machine.fleet.workers
+        closure, workers = self.closures[number], self.core._fleet.workers
         if worker in workers:
             self.require(closure.state == RUNNING, "began after it was taken back", closure)
             for member in self.gangs.get(number, ()):
@@ -85,15 +79,17 @@ class Referee(SimulatedCluster):
         return attempt
 
     def applied(self, number, nth, generation, reply):
-        machine, closure = self.machine, self.closures[number]
-        servers = machine.servers.by_id
-        me = [servers[id] for id in servers if self._network.children.get(id) is _process()]
+        core, closure = self.core, self.closures[number]
+        servers = core._servers.by_id
+        me = [
+            servers[id] for id in servers if self._simulation.network.children.get(id) is _process()
+        ]
         if not me:
             return  # this server has been given up, and nobody will read it again
         self.require((number, nth) not in self.replies, "had a write applied twice", closure)
         self.require(not closure.is_settled, "had a write applied after it had settled", closure)
-        is_fenced = me[0].confirmed >= machine._generation_fence
-        is_old = is_fenced and generation < machine._stopped_generation
+        is_fenced = me[0].confirmed >= core._generation_fence
+        is_old = is_fenced and generation < core._fenced_generation
         self.require(not is_old, "had a write applied past its generation's fence", closure)
         self.replies[number, nth] = reply
 
@@ -107,40 +103,40 @@ class Referee(SimulatedCluster):
 
     # What the core believes
 
-    async def _serve(self, runtime):
-        self._watched, put = runtime, runtime.machine.queue.put
+    async def _serve(self, serve, runtime):
+        self.runtime, self.core = runtime, runtime.core
+        put, cancel, wait = self.core._queue.put, self.core.cancel, runtime.driver.wait
 
-        def follow(closure, *args, **kwargs):
-            placement = closure.placement
+        def follow_put(closure, *args, **kwargs):
             if is_queued := put(closure, *args, **kwargs):
-                self.closures[closure.number], self._unsettled[closure] = (
-                    closure,
-                    closure.generation,
-                )
-                if isinstance(placement, Member):
-                    self.gangs[closure.number] = placement.gang.members
+                self.closures[closure.number] = closure
+                self._unsettled[closure] = closure.generation
+                if isinstance(closure.placement, Member):
+                    self.gangs[closure.number] = closure.placement._gang._members
             return is_queued
 
-        runtime.machine.queue.put = follow
-        await super()._serve(runtime)
+        def follow_cancel(closures):
+            self.cancelled.update(closures)
+            cancel(closures)
 
-    async def _wait_for(self, board, deadline):
-        self.check()
-        await super()._wait_for(board, deadline)
+        async def check_and_wait(poller, deadline):
+            self.check()
+            await wait(poller, deadline)
 
-    async def _aclose(self):
+        self.core._queue.put, self.core.cancel = follow_put, follow_cancel
+        runtime.driver.wait = check_and_wait
+        await serve(runtime)
+
+    async def _close(self, close):
         # A host that is cut off or frozen clears up when it next hears anything.
-        until = self._world.now() + LAST_RITES_SECONDS
-        while self._network.children and self._world.now() < until:
+        children, until = self._simulation.network.children, self._world.now() + LAST_RITES_SECONDS
+        while children and self._world.now() < until:
             self._world.run_for(0.01)
-        self.require(not self._network.children, "outlived the run", self._network.children)
-        await super()._aclose()
+        self.require(not children, "outlived the run", children)
+        await close()
 
     def check(self):
-        if self._runtime is None:
-            return
-        machine, queue = self.machine, self.machine.queue
-        attempts = machine._attempts()
+        queue, attempts = self.core._queue, self.core._attempts()
         draining = 0
         for closure in attempts:
             draining += closure.generation != queue.generation
@@ -149,9 +145,9 @@ class Referee(SimulatedCluster):
             (queue.draining, queue.inflight) == (draining, len(attempts) - draining),
             "`inflight` and `draining` do not count the attempts of their generations",
         )
-        accounted = queue.queued + len(attempts) + sum(queue.totals.values())
-        self.require(accounted == queue.scheduled, "a closure is lost, or is counted twice")
-        self.require(queue.is_recovering or not draining, "the drain ended with attempts left")
+        accounted = self.core.queued + len(attempts) + queue.totals.settled.total()
+        self.require(accounted == queue.totals.scheduled, "a closure is lost, or is counted twice")
+        self.require(self.core.is_draining or not draining, "the drain ended with attempts left")
         for closure in [each for each in self._unsettled if each.state >= SUCCEEDED]:
             self._settled(closure, self._unsettled.pop(closure))
         if self.complaints:
@@ -159,10 +155,9 @@ class Referee(SimulatedCluster):
 
     def check_clean_slate(self):
         """For when an error has just been reported, or `cancel_all` has returned."""
-        queue = self.machine.queue
         for closure in self._unsettled:
             self.require(closure.is_settled, "outlived a cancel-all", closure)
-        is_fresh = queue.is_recovering or not queue.cancellation_manager.is_cancelled
+        is_fresh = self.core.is_draining or not self.runtime.manager.is_cancelled
         self.require(is_fresh, "a cancelled manager is still in use")
 
     def check_result(self, result):
@@ -195,13 +190,13 @@ class Referee(SimulatedCluster):
             raise Broken(self.complaints[0])
 
     def _settled(self, closure, generation):
-        queue, number = self.machine.queue, closure.number
+        queue, number = self.core._queue, closure.number
         self._outcomes[closure] = closure.state, closure.value, closure.failure
         gang = self.gangs.get(number, ())
         self.require(not self._running(closure), "settled while it was still running", closure)
         apart = [each for each in gang if each.state in (QUEUED, RUNNING)]
         self.require(not apart, "settled without its gang", closure)
-        was_swept = queue.generation != generation or queue.is_winding_down
+        was_swept = queue.generation != generation or queue.phase is Phase.WINDING_DOWN
         was_stopped = any(each in self.cancelled for each in gang or [closure])
         if closure.state == CANCELLED:
             has_cause = was_swept or was_stopped or any(each.state == FAILED for each in gang)
@@ -241,7 +236,7 @@ class Referee(SimulatedCluster):
 
     def _running(self, closure):
         """Its attempts that are under way, but for those on hosts that the core has given up."""
-        workers = self.machine.fleet.workers
+        workers = self.core._fleet.workers
         attempts = self.attempts[closure.number]
         return [
             a for a in attempts if a.worker in workers and a.process.is_alive and not a.has_ended
@@ -252,7 +247,9 @@ class Referee(SimulatedCluster):
 
 
 def _attempt(context):
-    return Attempt(context._worker.birth.id, _process(), context.attempt, trio.current_time())
+    return Attempt(
+        _process().worker._arguments.id, _process(), context.attempt, trio.current_time()
+    )
 
 
 def _process():

@@ -1,10 +1,10 @@
-import math
 import re
 import subprocess
 import sys
 
 import pytest
 
+from coordinator.core.backlog import Backlog
 from coordinator.core.queue import ClosureQueue
 from tests.simulation.kills import kill_workers
 from tests.simulation.program import simulate
@@ -13,7 +13,6 @@ from tests.support import ROOT
 from workers.server.ledger import Ledger
 
 refuses = Ledger.refuses
-NEVER_HELD = property(lambda self: math.inf, lambda self, number: None)
 
 # What to take out, what to put in its place, and what must then be seen to go wrong.
 SAFEGUARDS = {
@@ -38,7 +37,7 @@ SAFEGUARDS = {
         "had a write applied twice",
     ),
     "checkpoint's hold on new closures": (
-        (ClosureQueue, "held_from", NEVER_HELD),
+        (Backlog, "hold_from", lambda self, number: None),
         "were running during a save|writes were applied after a restore",
     ),
 }
@@ -63,7 +62,7 @@ def test_random_programs_keep_the_promises_under_random_faults(seeds):
 )
 def test_the_simulation_fails_without(safeguard, monkeypatch):
     patch, symptom = SAFEGUARDS[safeguard]
-    monkeypatch.setattr(*patch, raising=patch[2] is not NEVER_HELD)
+    monkeypatch.setattr(*patch)
     # Searched for, as any change to the messages gives each seed another run.
     for seed in range(2000):
         try:

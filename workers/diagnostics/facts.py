@@ -2,30 +2,15 @@
 
 import os
 import platform
-import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 
-from workers.cores import usable_cores
-
-
-def packages() -> dict[str, str]:
-    """Of two with the same name, the one that `import` would find."""
-    versions: dict[str, str] = {}
-    for distribution in metadata.distributions():
-        try:
-            about = distribution.metadata
-        except (OSError, ValueError):  # one damaged package must not hide the others
-            continue
-        if about and "Name" in about and "Version" in about:
-            versions.setdefault(re.sub(r"[-_.]+", "-", about["Name"]).lower(), about["Version"])
-    return versions
+from workers.common.cores import usable_cores
 
 
 def _python() -> str:
@@ -41,7 +26,7 @@ def _memory() -> str:
 
     memory = psutil.virtual_memory()
     text = f"{_gib(memory.available)} available of {_gib(memory.total)}"
-    with suppress(OSError, ValueError):  # no container, or one with no limit
+    with suppress(OSError, ValueError):  # There may be no container, or one with no limit.
         text += f", limited to {_gib(int(Path('/sys/fs/cgroup/memory.max').read_text()))}"
     return text
 

@@ -1,35 +1,37 @@
 """Which writes to apply, which to answer from memory, and which to refuse. No I/O.
 
 A write can reach a server twice in two ways. A retried closure makes it again, and it is then
-known by its closure and position. Or a worker sends it again over a new connection, and it is
+known by its closure and sequence. Or a worker sends it again over a new connection, and it is
 then known by the worker's number for the request.
 """
 
 from collections import deque
 from dataclasses import dataclass, field
 
-from workers.errors import CoordinatorError
-from workers.wire.messages import Failure, Fence, Invoke, Payload, Stamp, payload_size
+from workers.common.errors import CoordinatorError
+from workers.wire.protocol.base import Failure, Payload, payload_size
+from workers.wire.protocol.server import Fence, Invoke, Stamp
 
-MAX_REMEMBERED_BYTES = 256 * 2**20  # over all closures; the oldest replies are dropped first
-MAX_WRITES = 2**22  # by one closure to one object; later ones are counted but not remembered
-SMALL_REPLY_BYTES = 64  # these are never dropped, which would save nothing
+# This is over all closures. The oldest replies are dropped first.
+MAX_REMEMBERED_BYTES = 256 * 2**20
+MAX_WRITES = 2**22  # Later writes by one closure to one object are counted, but not remembered.
+SMALL_REPLY_BYTES = 64  # Replies this small are never dropped, as that would save nothing.
 
 Answer = Payload | Failure
 
 
 @dataclass(slots=True)
 class Write:
-    """One that has been applied. Its answer is None once that has been dropped."""
+    """A write that has been applied. Its answer is None once that has been dropped."""
 
     method: str
     fingerprint: int
     answer: Answer | None
 
-    def replay(self, method: str, position: int) -> Answer:
+    def replay(self, method: str, sequence: int) -> Answer:
         if self.method != method:
             raise CoordinatorError(
-                f"a retry called {method}() as write {position + 1} to this object, where "
+                f"a retry called {method}() as write {sequence + 1} to this object, where "
                 f"the lost attempt had called {self.method}(). Make the closure's writes the "
                 "same on every attempt; `current().rng` gives each the same random numbers."
             )
@@ -46,7 +48,7 @@ class Write:
 class _History:
     """One closure's writes to one object. Concurrent calls may arrive out of order."""
 
-    by_position: dict[int, Write] = field(default_factory=dict)
+    by_sequence: dict[int, Write] = field(default_factory=dict)
     last: int = -1
 
 
@@ -60,17 +62,20 @@ class _Latest:
 
 
 class Ledger:
+    """Owns the latest fence, and the replies to the writes that could still be repeated."""
+
     def __init__(self) -> None:
         self.remembered_bytes = 0
-        self._run: int | None = None
+        self._run_id: int | None = None
         self._generation = 0
         self._banned: set[int] = set()
-        self._histories: dict[int, dict[int, _History]] = {}  # by closure, then by object
-        self._latest: dict[int, dict[int, _Latest]] = {}  # by worker, then by object
+        # The keys are closures, and then objects.
+        self._histories: dict[int, dict[int, _History]] = {}
+        self._latest: dict[int, dict[int, _Latest]] = {}  # The keys are workers, and then objects.
         self._large: deque[Write] = deque()
 
     def fence(self, fence: Fence) -> None:
-        self._run, self._generation = fence.run, fence.generation
+        self._run_id, self._generation = fence.run_id, fence.generation
         self._banned.update(fence.banned)
         for worker in fence.banned:
             for latest in self._latest.pop(worker, {}).values():
@@ -78,7 +83,7 @@ class Ledger:
 
     def refuses(self, stamp: Stamp) -> bool:
         is_old = stamp.closure is not None and stamp.generation < self._generation
-        return is_old or stamp.run != self._run or stamp.worker in self._banned
+        return is_old or stamp.run_id != self._run_id or stamp.worker in self._banned
 
     def find(self, invoke: Invoke, stamp: Stamp) -> Write | None:
         """The write of which this is a repeat, or None if it is new."""
@@ -89,11 +94,11 @@ class Ledger:
         if stamp.closure is None or stamp.is_idempotent:
             return None
         history = self._histories.get(stamp.closure, {}).get(invoke.handle)
-        if history is None or stamp.position > history.last:
+        if history is None or stamp.sequence > history.last:
             return None
-        if stamp.position >= MAX_WRITES:
+        if stamp.sequence >= MAX_WRITES:
             return Write(invoke.method, stamp.fingerprint, None)
-        if (write := history.by_position.get(stamp.position)) is not None:
+        if (write := history.by_sequence.get(stamp.sequence)) is not None:
             self._note_latest(invoke, stamp, write, is_in_history=True)
         return write
 
@@ -104,9 +109,9 @@ class Ledger:
             history = histories.get(invoke.handle) or histories.setdefault(
                 invoke.handle, _History()
             )
-            history.last = max(history.last, stamp.position)
-            if is_in_history := stamp.position < MAX_WRITES:
-                history.by_position[stamp.position] = write
+            history.last = max(history.last, stamp.sequence)
+            if is_in_history := stamp.sequence < MAX_WRITES:
+                history.by_sequence[stamp.sequence] = write
         self._note_latest(invoke, stamp, write, is_in_history)
         if (size := _size(answer)) > SMALL_REPLY_BYTES:
             self._large.append(write)
@@ -117,7 +122,7 @@ class Ledger:
     def release(self, closures: list[int]) -> None:
         for closure in closures:
             for history in self._histories.pop(closure, {}).values():
-                for write in history.by_position.values():
+                for write in history.by_sequence.values():
                     self._drop(write)
         self._large = deque(write for write in self._large if write.answer is not None)
 

@@ -8,33 +8,28 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from workers.birth import Birth
+from workers.process.arguments import SpawnArguments
+from workers.process.uplink import Uplink
 from workers.server.objects import Objects
-from workers.uplink import Uplink
-from workers.wire.link import Link
-from workers.wire.messages import (
-    Fence,
-    Fenced,
-    Listening,
-    Message,
-    Received,
-    Reply,
-    Request,
-    Settled,
-)
-from workers.wire.switchboard import Line
+from workers.wire.protocol.base import Message, Reply, Request
+from workers.wire.protocol.server import Fence, Fenced, Listening, Received, Settled
+from workers.wire.transport.link import Link
+from workers.wire.transport.poller import Connection
 
-MAX_READS = 64  # rounds between two requests, so that a long transfer cannot starve the queue
+# Between two requests we read at most this often, so a long transfer cannot starve them.
+MAX_READS = 64
 
 
 class Server:
-    """One thread is what makes a fence sound: when it is confirmed, no method is running."""
+    """It has one thread, so no method can be running at the moment when it confirms a fence."""
 
-    def __init__(self, birth: Birth) -> None:
-        self._birth = birth
+    def __init__(self, arguments: SpawnArguments) -> None:
+        self._arguments = arguments
         self._objects = Objects()
-        self._board = birth.system.switchboard()
-        self._coordinator = Uplink(self._board, birth.coordinator_links(), self._obey, self._broken)
+        self._poller = arguments.system.poller()
+        self._coordinator = Uplink(
+            self._poller, arguments.coordinator_links(), self._on_message, self._broken
+        )
         self._address: str | None = None
         # It holds at most one exchange for each worker, as a worker waits for its replies.
         self._waiting: deque[tuple[Request, Callable[[Reply], object]]] = deque()
@@ -43,23 +38,23 @@ class Server:
         self._unreceived: dict[int, Reply] = {}
 
     def serve(self) -> None:
-        board, waiting = self._board, self._waiting
+        poller, waiting = self._poller, self._waiting
         while self._coordinator.is_open:
             if waiting:
                 for _ in range(MAX_READS):
-                    if not board.serve(0):
+                    if not poller.serve(0):
                         break
             else:
-                board.serve(None)
+                poller.serve(None)
             if waiting:
                 self._answer_next()
-        board.close()
+        poller.close()
 
     def _answer_next(self) -> None:
         request, send = self._waiting.popleft()
         send(self._objects.answer(request))
 
-    def _obey(self, message: Message) -> None:
+    def _on_message(self, message: Message) -> None:
         match message:
             case Request(number) if number > self._last_request:
                 self._last_request = number
@@ -76,27 +71,29 @@ class Server:
     def _fence(self, fence: Fence) -> None:
         self._objects.ledger.fence(fence)
         if self._address is None:  # No worker gets in before the first fence.
-            self._address = self._birth.network.listen(self._board, self._admit)
+            self._address = self._arguments.network.listen(self._poller, self._admit)
         if fence.is_greeting:
             self._coordinator.send(Listening(self._address))
         self._coordinator.send(Fenced(fence.number))
 
     def _reply(self, reply: Reply) -> None:
-        if self._birth.network.is_remote:
+        if self._arguments.network.is_remote:
             self._unreceived[reply.number] = reply
         self._coordinator.send(reply)
 
     def _broken(self) -> None:
         # There is no limit here: the supervisor kills this process when it is time to give up.
-        birth = self._birth
-        if birth.network.is_remote:
-            self._coordinator.redial(birth.system, partial(birth.network.dial_twice, birth.id))
+        arguments = self._arguments
+        if arguments.network.is_remote:
+            self._coordinator.redial(
+                arguments.system, partial(arguments.network.dial_twice, arguments.id)
+            )
         else:
             self._coordinator.close()
 
     def _admit(self, link: Link) -> None:
         def receive(message: Message) -> None:
             if isinstance(message, Request):
-                self._waiting.append((message, line.send))
+                self._waiting.append((message, connection.send))
 
-        line: Line = self._board.attach(link, receive, lambda: None)
+        connection: Connection = self._poller.attach(link, receive, lambda: None)

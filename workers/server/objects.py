@@ -3,22 +3,12 @@
 from pickle import PickleBuffer
 from typing import Any
 
-from workers.errors import CoordinatorError, ServerLost
+from workers.common.errors import CoordinatorError, ServerLost
 from workers.server.ledger import Answer, Ledger
-from workers.wire import failures
-from workers.wire.messages import (
-    Capture,
-    Commit,
-    Create,
-    Drop,
-    Failure,
-    Invoke,
-    Payload,
-    Reply,
-    Request,
-    Stage,
-)
-from workers.wire.serialization import pack, unpack
+from workers.wire.protocol.base import Failure, Payload, Reply, Request
+from workers.wire.protocol.server import Capture, Commit, Create, Drop, Invoke, Stage
+from workers.wire.serialization import failures
+from workers.wire.serialization.payloads import pack, unpack
 
 _CHANGED = (
     "a retried closure called {} with other arguments than its lost attempt had. The call was "
@@ -48,7 +38,7 @@ class Objects:
             return Reply(invoke.number)
         target = self._find(invoke.handle)
         if stamp is not None and (first := self.ledger.find(invoke, stamp)) is not None:
-            reply = _reply(invoke, first.replay(name, stamp.position))
+            reply = _reply(invoke, first.replay(name, stamp.sequence))
             if first.fingerprint != stamp.fingerprint:
                 reply.warning = _CHANGED.format(f"{type(target).__name__}.{name}")
             return reply
@@ -65,7 +55,7 @@ class Objects:
         return _reply(invoke, answer)
 
     def _manage(self, request: Request) -> object:
-        from workers import snapshot
+        from workers.common import snapshot
 
         match request:
             case Create(_, handle, recipe):

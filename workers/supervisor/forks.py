@@ -14,24 +14,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from workers import gpus, limits
-from workers.birth import Birth
-from workers.cores import thread_caps
+from workers.common import gpus, limits, process_tree
+from workers.common.cores import thread_caps
+from workers.common.handles import this_thread
+from workers.process.arguments import SpawnArguments
 from workers.server.loop import Server
-from workers.supervisor import kin
 from workers.supervisor.loop import Supervisor
 from workers.supervisor.pipes import Pipe
 from workers.supervisor.preload import preload
 from workers.supervisor.stacks import DUMP, StackPipe
-from workers.wire.messages import Configure, Output, Spawn
-from workers.wire.switchboard import Switchboard
-from workers.worker.context import here
+from workers.wire.protocol.supervisor import Configure, Output, Spawn
+from workers.wire.transport.poller import Poller
+from workers.worker.batches import BatchRunner
 from workers.worker.loop import Worker
 
 # Closures have their own uses for SIGUSR1 and SIGUSR2, so take a real-time signal if there is one.
 INTERRUPT = getattr(signal, "SIGRTMIN", signal.SIGUSR2 - 3) + 3
-CRASH_BYTES = 64 * 1024  # faulthandler stops at 100 frames
-MAX_OUTPUT_BACKLOG = 4 * 2**20  # beyond this, workers wait to print
+CRASH_BYTES = 64 * 1024  # This is enough for the 100 frames at which faulthandler stops.
+MAX_OUTPUT_BACKLOG = 4 * 2**20  # Beyond this, workers wait to print.
 
 _LEAVE = (signal.SIGTERM, signal.SIGINT)
 
@@ -41,10 +41,11 @@ class _Process:
     id: int
     stdout: Pipe
     stderr: Pipe
-    crash: Pipe  # faulthandler writes the Python stack here
-    stack: StackPipe  # and here when it is asked
+    crash: Pipe  # After a crash, faulthandler writes the Python stack here.
+    stack: StackPipe  # The process writes its stack here when it is asked to.
     is_stopped: bool = False
-    verdict: tuple[str, bool] | None = None  # if we killed it: the cause, and whether evicted
+    # If we killed it, this is the cause and whether it was evicted.
+    verdict: tuple[str, bool] | None = None
 
     @property
     def pipes(self) -> tuple[Pipe, ...]:
@@ -62,39 +63,41 @@ class Forks:
         self._pids: dict[int, int] = {}
         self._users_env: dict[str, str] = {}
         self._has_forked = False
-        kin.adopt_orphans()
+        process_tree.adopt_orphans()
         limits.raise_file_limit()
-        board = supervisor.board
-        signal.signal(signal.SIGCHLD, lambda *_: board.post(self._reap))
+        poller = supervisor.poller
+        signal.signal(signal.SIGCHLD, lambda *_: poller.call_soon(self._reap))
         for number in _LEAVE:
             leave = partial(supervisor.leave, is_hurried=number == signal.SIGINT)
-            signal.signal(number, partial(_post, board, leave) if drains else _ignore)
-        signal.signal(DUMP, signal.SIG_IGN)  # for children, until they have their handler
-        signal.set_wakeup_fd(board.bell_push.fileno(), warn_on_full_buffer=False)
+            signal.signal(number, partial(_post, poller, leave) if drains else _ignore)
+        # Children inherit this until they have their own handler.
+        signal.signal(DUMP, signal.SIG_IGN)
+        signal.set_wakeup_fd(poller.wake_up_socket.fileno(), warn_on_full_buffer=False)
 
     def configure(self, config: Configure, workers: int) -> str | None:
         self._users_env = {**os.environ, **config.env}
         os.environ.update(thread_caps(self._users_env, workers) | config.env)
         return None if config.defers_preload else preload(config.preload)
 
-    def launch(self, birth: Birth, spawn: Spawn) -> int:
-        board = self._supervisor.board
+    def launch(self, arguments: SpawnArguments, spawn: Spawn) -> int:
+        poller = self._supervisor.poller
         out, err = (
-            Pipe(board, partial(self._forward, spawn.label, flag)) for flag in (False, True)
+            Pipe(poller, partial(self._forward, spawn.label, flag)) for flag in (False, True)
         )
-        crash = Pipe(board, lambda _: None, CRASH_BYTES)
-        process = _Process(birth.id, out, err, crash, StackPipe(board))
+        crash = Pipe(poller, lambda _: None, CRASH_BYTES)
+        process = _Process(arguments.id, out, err, crash, StackPipe(poller))
         supervisor = os.getpid()
         sys.stdout.flush()
         if not self._has_forked:
             self._has_forked = True
-            gc.freeze()  # what `preload` has made, so that the collections below are short
-        gc.collect()  # lost children's links are cycles, and little else here would trigger one
+            gc.freeze()  # Freezing what `preload` has made keeps the collections below short.
+        # Lost children's links are cycles, and little else here triggers a collection.
+        gc.collect()
         # Until the child has its own handlers, a signal for it would act on the supervisor.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*_LEAVE, signal.SIGCHLD))
         try:
             if (pid := os.fork()) == 0:
-                self._live(birth, spawn, process, supervisor, mask)
+                self._live(arguments, spawn, process, supervisor, mask)
         except OSError:
             for pipe in process.pipes:
                 os.close(pipe.childs_fd)
@@ -102,11 +105,11 @@ class Forks:
             raise
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        birth.close()
+        arguments.close()
         for pipe in process.pipes:
             os.close(pipe.childs_fd)
             pipe.watch(True)
-        self._processes[pid], self._pids[birth.id] = process, pid
+        self._processes[pid], self._pids[arguments.id] = process, pid
         return pid
 
     def interrupt(self, id: int) -> None:
@@ -120,39 +123,39 @@ class Forks:
     def is_stopped(self, id: int) -> bool:
         return self._processes[self._pids[id]].is_stopped
 
-    def peek(self, id: int, answer: Callable[[str], object]) -> None:
+    def dump_stack(self, id: int, answer: Callable[[str], object]) -> None:
         pid = self._pids[id]
         self._processes[pid].stack.ask(pid, lambda stack: answer(_closures_part(stack)))
 
-    def look(self) -> None:
+    def poll(self) -> None:
         now = time.monotonic()
         self._throttle()
         for process in self._processes.values():
             for pipe in process.pipes:
-                pipe.look(now)
+                pipe.poll(now)
 
     def close(self) -> None:
         signal.set_wakeup_fd(-1)
         for pid, process in self._processes.items():
-            kin.kill_group(pid)
+            process_tree.kill_group(pid)
             for pipe in process.pipes:
                 pipe.close()
-        kin.kill_adopted(own=())
+        process_tree.kill_adopted(own=())
 
     def _environment(self, spawn: Spawn) -> dict[str, str]:
         env = thread_caps(self._users_env | spawn.env, spawn.workers) | spawn.env
         per_worker = self._supervisor.config.gpus_per_worker
         if per_worker is not None and not spawn.is_server:
-            env |= gpus.assign(self._users_env | env, per_worker, spawn.seat)
+            env |= gpus.assign(self._users_env | env, per_worker, spawn.local_rank)
         return env
 
     def _forward(self, label: str, is_error: bool, lines: bytes) -> None:
         self._supervisor.uplink.send(Output(label, is_error, lines))
-        if self._supervisor.uplink.lines.backlog_bytes > MAX_OUTPUT_BACKLOG:
+        if self._supervisor.uplink.connections.backlog_bytes > MAX_OUTPUT_BACKLOG:
             self._throttle()
 
     def _throttle(self) -> None:
-        has_room = self._supervisor.uplink.lines.backlog_bytes <= MAX_OUTPUT_BACKLOG
+        has_room = self._supervisor.uplink.connections.backlog_bytes <= MAX_OUTPUT_BACKLOG
         for process in self._processes.values():
             process.stdout.watch(has_room)
             process.stderr.watch(has_room)
@@ -165,13 +168,13 @@ class Forks:
             if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
                 process.is_stopped = os.WIFSTOPPED(status)
             else:
-                self._bury(pid, os.waitstatus_to_exitcode(status))
+                self._reap_one(pid, os.waitstatus_to_exitcode(status))
 
-    def _bury(self, pid: int, code: int) -> None:
+    def _reap_one(self, pid: int, code: int) -> None:
         process = self._processes.pop(pid)
         del self._pids[process.id]
-        kin.kill_group(pid)
-        kin.kill_adopted(own={*self._processes, *self._supervisor.examiners.pids})
+        process_tree.kill_group(pid)
+        process_tree.kill_adopted(own={*self._processes, *self._supervisor.probes.pids})
         for pipe in process.pipes:
             pipe.close()
         verdict = process.verdict if code == -signal.SIGKILL else None
@@ -182,19 +185,19 @@ class Forks:
         self._supervisor.exited(process.id, cause, evicted, (_closures_part(crash) or said).strip())
 
     def _live(
-        self, birth: Birth, spawn: Spawn, process: _Process, supervisor: int, mask: Any
+        self, arguments: SpawnArguments, spawn: Spawn, process: _Process, supervisor: int, mask: Any
     ) -> NoReturn:
         code = 1
         try:
-            gc.freeze()  # or our first collection would copy the supervisor's pages
+            gc.freeze()  # Otherwise our first collection would copy the supervisor's pages.
             os.setpgid(0, 0)
-            kin.die_with(supervisor)
-            kin.adopt_orphans()
+            process_tree.die_with(supervisor)
+            process_tree.adopt_orphans()
             signal.set_wakeup_fd(-1)
             signal.signal(INTERRUPT, signal.SIG_IGN)
             for number in (*_LEAVE, signal.SIGCHLD):
                 signal.signal(number, signal.SIG_DFL)
-            if birth.is_server:
+            if arguments.is_server:
                 _outlive_sigterm()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             self._supervisor.abandon()
@@ -207,10 +210,10 @@ class Forks:
                 for module in config.preload:
                     importlib.import_module(module)
             _reseed_preloaded()
-            if birth.is_server:
-                Server(birth).serve()
+            if arguments.is_server:
+                Server(arguments).serve()
             else:
-                _work(Worker(birth))
+                _work(Worker(arguments))
             code = 0
         except BaseException:
             traceback.print_exc()
@@ -221,8 +224,8 @@ class Forks:
             os._exit(code)
 
 
-def _post(board: Switchboard, job: Callable[[], object], *_: object) -> None:
-    board.post(job)
+def _post(poller: Poller, job: Callable[[], object], *_: object) -> None:
+    poller.call_soon(job)
 
 
 def _ignore(*_: object) -> None:
@@ -236,10 +239,10 @@ def _outlive_sigterm() -> None:
 
 
 def _work(worker: Worker) -> None:
-    type(here).worker = worker
-    signal.signal(INTERRUPT, worker.gate.on_signal)
+    type(this_thread).worker = worker
+    signal.signal(INTERRUPT, worker.guard.on_signal)
     report = sys.unraisablehook
-    sys.unraisablehook = lambda lost: worker.gate.on_unraisable(lost.exc_value) or report(lost)
+    sys.unraisablehook = lambda lost: worker.guard.on_unraisable(lost.exc_value) or report(lost)
     os.register_at_fork(after_in_child=worker.disown)
     worker.serve()
 
@@ -266,7 +269,7 @@ def _reseed_preloaded() -> None:
 
 def _closures_part(stack: str) -> str:
     """A stack that starts with the innermost frame, down to where our own begin."""
-    return stack.partition(f'  File "{Worker.serve.__code__.co_filename}')[0]
+    return stack.partition(f'  File "{BatchRunner.run.__code__.co_filename}')[0]
 
 
 def _cause(code: int) -> str:

@@ -15,50 +15,50 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from workers.supervisor import kin
+from workers.common import process_tree
 
-LOOK_SECONDS = 0.05  # for the death of the coordinator, whose sockets a fork may hold open
-EXIT_SECONDS = 5.0  # for a supervisor to clean up before the keeper does it
+POLL_SECONDS = 0.05  # We poll for the coordinator's death, as a fork may hold its sockets open.
+EXIT_SECONDS = 5.0  # A supervisor gets this long to clean up, before the keeper does it.
 CLEAN_UP = signal.SIGHUP  # The coordinator has given up on the supervisor.
 
 
 def main(fd: int, parent: int, scratch: str) -> NoReturn:
     os.set_inheritable(fd, False)
-    kin.adopt_orphans()
+    process_tree.adopt_orphans()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
-    leash, collar = socket.socketpair()  # When either end lets go, the other knows.
+    parent_pipe, child_pipe = socket.socketpair()  # When either end lets go, the other knows.
     if (supervisor := os.fork()) == 0:
-        leash.close()
-        _supervise(fd, collar, scratch)
+        parent_pipe.close()
+        _supervise(fd, child_pipe, scratch)
     os.close(fd)
-    collar.close()
+    child_pipe.close()
     signal.signal(CLEAN_UP, lambda *_: os.kill(supervisor, signal.SIGKILL))
-    while os.getppid() == parent and not select.select([leash], [], [], LOOK_SECONDS)[0]:
+    while os.getppid() == parent and not select.select([parent_pipe], [], [], POLL_SECONDS)[0]:
         pass
     with suppress(OSError):
-        leash.shutdown(socket.SHUT_WR)
-    select.select([leash], [], [], EXIT_SECONDS)
+        parent_pipe.shutdown(socket.SHUT_WR)
+    select.select([parent_pipe], [], [], EXIT_SECONDS)
     signal.signal(CLEAN_UP, signal.SIG_IGN)
     os.kill(supervisor, signal.SIGKILL)  # One that is already exiting keeps its own exit code.
     if code := os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1]):
-        kin.kill_adopted(own=())
+        process_tree.kill_adopted(own=())
         shutil.rmtree(scratch, ignore_errors=True)
     os._exit(code if code >= 0 else 128 - code)
 
 
-def _supervise(fd: int, collar: socket.socket, scratch: str) -> NoReturn:
+def _supervise(fd: int, child_pipe: socket.socket, scratch: str) -> NoReturn:
     code = 1
     try:
-        # Imported here, so that the keeper stays small.
+        # Imported here, so that the keeper sessions small.
         from workers.supervisor.forks import Forks
         from workers.supervisor.loop import Supervisor
-        from workers.wire.link import Link
+        from workers.wire.transport.link import Link
 
         links = [Link(socket.socket(fileno=fd))]
         supervisor = Supervisor(links, scratch, partial(Forks, drains=False))
-        supervisor.board.watch(collar.dup(), supervisor.uplink.close)
-        os.register_at_fork(after_in_child=collar.close)
+        supervisor.poller.watch(child_pipe.dup(), supervisor.uplink.close)
+        os.register_at_fork(after_in_child=child_pipe.close)
         supervisor.serve()
         code = 0
     except BaseException:

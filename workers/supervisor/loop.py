@@ -1,4 +1,4 @@
-"""A supervisor's life. It runs no closure, so it can always answer for those that do."""
+"""A supervisor's life. It runs no closure, so it can always report on the workers that do."""
 
 import math
 import shutil
@@ -8,46 +8,44 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from workers import limits
-from workers.birth import Birth
-from workers.clock import AwakeClock
-from workers.slate import INTERRUPT, STORES, Slate, ticket
-from workers.supervisor.examiners import Examiners
+from workers.common import limits
+from workers.common.clock import AwakeClock
+from workers.process.arguments import SpawnArguments
+from workers.process.progress import ProgressBuffer, call_id
+from workers.process.system import REAL, System
+from workers.process.uplink import Uplink
+from workers.supervisor.probes import ProbeProcesses
 from workers.supervisor.watch import BatchWatch
-from workers.system import REAL, System
-from workers.uplink import Uplink
-from workers.wire import failures, memory
-from workers.wire.link import Link
-from workers.wire.messages import (
-    EVERY_POSITION,
+from workers.wire.memory import blocks
+from workers.wire.memory.segments import Descriptor
+from workers.wire.protocol.base import Forget, Message, Parcel, Reply
+from workers.wire.protocol.supervisor import (
+    EVERY_INDEX,
+    BatchClosed,
     Claim,
     Configure,
-    Examine,
+    Diagnose,
+    DumpStack,
     Exited,
     Flushed,
-    Forget,
     Heartbeat,
     Kill,
     Leaving,
-    Load,
-    Message,
+    LoadValue,
     Offer,
-    Parcel,
-    Peek,
     Recall,
-    Reply,
-    Sealed,
+    ShareValue,
     Spawn,
     Spawned,
-    Store,
-    Stored,
+    ValueReceived,
 )
-from workers.wire.network import Network, OneMachine
-from workers.wire.segments import Descriptor
-from workers.wire.switchboard import Line
+from workers.wire.serialization import failures
+from workers.wire.transport.link import Link
+from workers.wire.transport.network import Network, OneMachine
+from workers.wire.transport.poller import Connection
 
-LOOK_SECONDS = 0.02
-QUIET_LOOK_SECONDS, QUIET_AFTER_SECONDS = 0.05, 1.0
+POLL_SECONDS = 0.02
+QUIET_POLL_SECONDS, QUIET_AFTER_SECONDS = 0.05, 1.0
 
 
 class Launcher(Protocol):
@@ -56,26 +54,29 @@ class Launcher(Protocol):
     def configure(self, config: Configure, workers: int) -> str | None:
         """Returns the preloaded module, if any, after which this process cannot fork."""
 
-    def launch(self, birth: Birth, spawn: Spawn) -> int: ...
+    def launch(self, arguments: SpawnArguments, spawn: Spawn) -> int: ...
     def interrupt(self, id: int) -> None: ...
     def kill(self, id: int, cause: str, *, evicted: bool = False) -> None: ...
     def is_stopped(self, id: int) -> bool: ...
-    def peek(self, id: int, answer: Callable[[str], object]) -> None: ...
-    def look(self) -> None: ...
+    def dump_stack(self, id: int, answer: Callable[[str], object]) -> None: ...
+    def poll(self) -> None: ...
     def close(self) -> None: ...
 
 
 @dataclass
 class _Child:
     is_server: bool
-    slate: Slate
-    line: Line
+    progress: ProgressBuffer
+    connection: Connection
     watch: BatchWatch
     stopped_since: float = math.inf
 
 
 class Supervisor:
-    """`scratch` is an empty directory, which the supervisor removes when it ends."""
+    """Owns a host's workers and servers, and its copy of each shared value.
+
+    `scratch` is an empty directory, which the supervisor removes when it ends.
+    """
 
     config: Configure
 
@@ -92,16 +93,16 @@ class Supervisor:
     ) -> None:
         self._system = system
         self._clock = AwakeClock()
-        self.board = system.switchboard()
-        self.uplink = Uplink(self.board, links, self._obey, self._broken)
-        self.examiners = Examiners(self.board, self.uplink.send)
+        self.poller = system.poller()
+        self.uplink = Uplink(self.poller, links, self._on_message, self._broken)
+        self.probes = ProbeProcesses(self.poller, self.uplink.send)
         self._scratch = scratch
         self._network = network or OneMachine(self._scratch)
         self._offer = Offer(
             system.hostname(), workers, takes_servers, None, self._network.is_remote
         )
         self._children: dict[int, _Child] = {}
-        self._shared: dict[int, Store] = {}
+        self._shared: dict[int, ShareValue] = {}
         self._next_heartbeat = self._give_up_at = math.inf
         self._evict_workers_at = self._evict_servers_at = math.inf
         self._quiet_at = 0.0
@@ -111,19 +112,19 @@ class Supervisor:
 
     def serve(self) -> None:
         """Until the coordinator has gone, or this host has left."""
-        next_look = now = self._now()
+        next_poll = now = self._now()
         try:
             while self.uplink.is_open and (self._children or not self._is_leaving):
-                self._clock.expect(next_look)
-                self.board.serve(max(next_look - now, 0))
-                if (now := self._now()) >= next_look:
-                    self._look(now)
-                    next_look = now + (LOOK_SECONDS if now < self._quiet_at else QUIET_LOOK_SECONDS)
+                self._clock.expect(next_poll)
+                self.poller.serve(max(next_poll - now, 0))
+                if (now := self._now()) >= next_poll:
+                    self._poll(now)
+                    next_poll = now + (POLL_SECONDS if now < self._quiet_at else QUIET_POLL_SECONDS)
         finally:
             self.uplink.close()
-            self.examiners.close()
+            self.probes.close()
             self._launcher.close()
-            self.board.close()
+            self.poller.close()
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def leave(self, *, is_hurried: bool = False) -> None:
@@ -137,28 +138,28 @@ class Supervisor:
             self._evict_workers_at = min(self._evict_workers_at, now + config.grace)
             self._evict_servers_at = min(self._evict_servers_at, now + grace)
 
-    def exited(self, id: int, cause: str, evicted: bool, last_words: str) -> None:
+    def exited(self, id: int, cause: str, evicted: bool, stderr_tail: str) -> None:
         child = self._children.pop(id)
-        child.line.close()
+        child.connection.close()
         shutil.rmtree(f"{self._scratch}/{id}", ignore_errors=True)
-        self.uplink.send(Exited(id, child.slate.read(), cause, evicted, last_words))
+        self.uplink.send(Exited(id, child.progress.read(), cause, evicted, stderr_tail))
         self.uplink.send(Flushed(id))
 
     def abandon(self) -> None:
-        """In a forked child: let go of all that is the supervisor's."""
-        self.uplink.lines.disown()
-        self.board.close()
+        """For a forked child, which must let go of all that is the supervisor's."""
+        self.uplink.connections.disown()
+        self.poller.close()
         self._shared.clear()
         if self._handing_over is not None:
             self._handing_over.close()
         for child in self._children.values():
-            child.slate.close()
+            child.progress.close()
 
     def _now(self) -> float:
         return self._clock.read(self._system.now())
 
     def _broken(self) -> None:
-        """Workers are cheap, and their closures are being retried. Servers are worth a redial."""
+        """The connection has broken. Servers hold state, so only they are kept while we redial."""
         if not (self._network.is_remote and self._servers()):
             self.uplink.close()
             return
@@ -171,29 +172,31 @@ class Supervisor:
     def _servers(self) -> list[int]:
         return [id for id, child in self._children.items() if child.is_server]
 
-    def _obey(self, message: Message) -> None:
+    def _on_message(self, message: Message) -> None:
         match message:
-            case Recall(worker, batch, position) if worker in self._children:
-                self._recall(worker, batch, position)
+            case Recall(worker, batch, index) if worker in self._children:
+                self._recall(worker, batch, index)
             case Kill(id, cause) if id in self._children:
                 self._launcher.kill(id, cause)
             case Spawn():
                 self._spawn(message)
-            case Store():
-                self._store(message)
+            case ShareValue():
+                self._keep_value(message)
             case Forget(handle):
                 self._shared.pop(handle, None)
-            case Examine():
-                self.examiners.start(message, self.config.preload, self._now())
-            case Peek(number, id) if id in self._children:
-                self._launcher.peek(id, lambda text: self.uplink.send(Reply(number, text.encode())))
-            case Peek(number):
+            case Diagnose():
+                self.probes.start(message, self.config.preload, self._now())
+            case DumpStack(number, id) if id in self._children:
+                self._launcher.dump_stack(
+                    id, lambda text: self.uplink.send(Reply(number, text.encode()))
+                )
+            case DumpStack(number):
                 self.uplink.send(Reply(number))
             case Configure():
                 self._configure(message)
 
     def _configure(self, config: Configure) -> None:
-        """It opens every connection, so it comes again after a redial."""
+        """`Configure` opens every connection, so it comes again after a redial."""
         offer, is_first = self._offer, self._next_heartbeat == math.inf
         self.config, self._next_heartbeat, self._give_up_at = config, 0.0, math.inf
         try:
@@ -216,50 +219,54 @@ class Supervisor:
             self.uplink.send(Flushed(spawn.id))
 
     def _launch(self, spawn: Spawn) -> None:
-        slate, scratch = Slate(), f"{self._scratch}/{spawn.id}"
+        progress, scratch = ProgressBuffer(), f"{self._scratch}/{spawn.id}"
         theirs, ours = self._system.socketpair()
         near, far = (None, None) if self._network.is_remote else socket.socketpair()
-        birth = Birth(
+        arguments = SpawnArguments(
             spawn.id,
             spawn.is_server,
             self._offer.host,
-            slate,
+            progress,
             scratch,
             self._network,
             theirs,
             near,
             self._system,
         )
-        line: Line = self.board.attach(Link(ours), lambda ask: self._lend(line, ask), lambda: None)
-        # Not on the switchboard, so a forked child has to be told to close it.
+        connection: Connection = self.poller.attach(
+            Link(ours), lambda ask: self._send_value(connection, ask), lambda: None
+        )
+        # Not on the poller, so a forked child has to be told to close it.
         self._handing_over = far
         spawn.workers = self._offer.workers or spawn.workers
         try:
-            pid = self._launcher.launch(birth, spawn)
+            pid = self._launcher.launch(arguments, spawn)
         except OSError:
-            for each in (line, birth, far):
+            for each in (connection, arguments, far):
                 if each is not None:
                     each.close()
             raise
-        self._children[spawn.id] = _Child(spawn.is_server, slate, line, BatchWatch(spawn.id, slate))
+        self._children[spawn.id] = _Child(
+            spawn.is_server, progress, connection, BatchWatch(spawn.id, progress)
+        )
         self.uplink.send(Spawned(spawn.id, pid, Descriptor(far.detach()) if far else None))
         self._quiet_at = self._now() + QUIET_AFTER_SECONDS
 
-    def _recall(self, id: int, batch: int, position: int) -> None:
-        slate = self._children[id].slate
-        claim = slate.seal(batch)
-        self.uplink.send(Sealed(id, claim))
-        if claim.batch == batch and position in (EVERY_POSITION, claim.started - 1):
-            slate.words[INTERRUPT] = ticket(batch, claim.started - 1)
+    def _recall(self, id: int, batch: int, index: int) -> None:
+        progress = self._children[id].progress
+        claim = progress.close_batch(batch)
+        self.uplink.send(BatchClosed(id, claim))
+        if claim.batch == batch and index in (EVERY_INDEX, claim.started - 1):
+            progress.interrupt(call_id(batch, claim.started - 1))
             self._launcher.interrupt(id)
 
-    def _look(self, now: float) -> None:
+    def _poll(self, now: float) -> None:
         for id, child in list(self._children.items()):
-            for news in child.watch.look():
+            for news in child.watch.poll():
                 self.uplink.send(news)
             if child.watch.is_active:
                 self._quiet_at = now + QUIET_AFTER_SECONDS
-            if child.slate.is_interrupted():
+            if child.progress.is_interrupted():
                 self._launcher.interrupt(id)
             self._check_deadlines(id, child, now)
         if now >= self._next_heartbeat:
@@ -267,8 +274,8 @@ class Supervisor:
             self.uplink.send(Heartbeat())
         if now >= self._give_up_at:
             self.uplink.close()
-        self.examiners.look(now)
-        self._launcher.look()
+        self.probes.poll(now)
+        self._launcher.poll()
 
     def _check_deadlines(self, id: int, child: _Child, now: float) -> None:
         is_stopped = self._launcher.is_stopped(id)
@@ -278,16 +285,18 @@ class Supervisor:
         elif now >= (self._evict_servers_at if child.is_server else self._evict_workers_at):
             self._launcher.kill(id, "was evicted with its host", evicted=True)
 
-    def _store(self, store: Store) -> None:
-        if isinstance(value := store.value, Parcel) and value.block.segment is None:
-            value.block = memory.copied_block(value.block.chunks(), shared=True, pooled=False)
-        self._shared[store.handle] = store
+    def _keep_value(self, shared: ShareValue) -> None:
+        if isinstance(value := shared.value, Parcel) and value.block.segment is None:
+            value.block = blocks.copied_block(value.block.chunks(), shared=True, pooled=False)
+        self._shared[shared.handle] = shared
         for child in self._children.values():
-            child.slate.words[STORES] += 1
-        self.uplink.send(Stored(store.handle, store.version))
+            child.progress.count_shared_update()
+        self.uplink.send(ValueReceived(shared.handle, shared.version))
 
-    def _lend(self, line: Line, load: Message) -> None:
-        assert isinstance(load, Load)
-        store = self._shared.get(load.handle)
-        is_news = store is not None and store.version != load.version
-        line.send(store if store and is_news else Store(load.handle, load.version, None))
+    def _send_value(self, connection: Connection, load: Message) -> None:
+        assert isinstance(load, LoadValue)
+        shared = self._shared.get(load.handle)
+        is_news = shared is not None and shared.version != load.version
+        connection.send(
+            shared if shared and is_news else ShareValue(load.handle, load.version, None)
+        )

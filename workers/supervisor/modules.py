@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from workers.wire.admission import Sources
+from workers.wire.transport.admission import Sources
 
 
 class OwnModules:
@@ -28,7 +28,7 @@ class OwnModules:
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if path is not None:
-            return None  # a package comes whole
+            return None  # A submodule has come with its package.
         here = self._on_this_host(name)
         # A bare folder that happens to have the name is no module yet: it has no loader.
         is_final = here.loader if here else name in sys.stdlib_module_names
@@ -45,7 +45,7 @@ class OwnModules:
                 return PathFinder.find_spec(name, [sources.root])
             self._keep(sources, root)
         if str(root) not in sys.path:
-            sys.path.append(str(root))  # for the children that `multiprocessing` spawns
+            sys.path.append(str(root))  # Children that `multiprocessing` spawns find it there.
         return PathFinder.find_spec(name, [str(root)])
 
     def _on_this_host(self, name: str) -> ModuleSpec | None:
@@ -66,7 +66,7 @@ class OwnModules:
         for name, content in sources.files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
-        with suppress(OSError):  # another worker was quicker
+        with suppress(OSError):  # Another worker may have been quicker.
             os.rename(draft, root)
 
 

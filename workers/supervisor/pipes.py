@@ -3,23 +3,26 @@
 import os
 from collections.abc import Callable
 
-from workers.wire.switchboard import Switchboard
+from workers.wire.transport.poller import Poller
 
-READ_BYTES = 64 * 1024  # also the longest line; a longer one is split
+READ_BYTES = 64 * 1024  # A line that is longer than this is split.
 TAIL_BYTES = 2048
 PARTIAL_LINE_SECONDS = 0.25
-MAX_FINAL_READS = 32  # more than a pipe holds, and a bound if a stray writer survives
+# This is more than a pipe holds, and ends the reading if a stray writer survives.
+MAX_FINAL_READS = 32
 
 
 class Pipe:
+    """Passes whole lines to `forward`, and keeps the `tail` for explaining a crash."""
+
     def __init__(
-        self, board: Switchboard, forward: Callable[[bytes], object], tail_bytes: int = TAIL_BYTES
+        self, poller: Poller, forward: Callable[[bytes], object], tail_bytes: int = TAIL_BYTES
     ) -> None:
         self.fd, self.childs_fd = os.pipe()
         os.set_blocking(self.fd, False)
         self.tail = b""
         self._tail_bytes = tail_bytes
-        self._board = board
+        self._poller = poller
         self._forward = forward
         self._partial = b""
         self._partial_since: float | None = None
@@ -29,12 +32,12 @@ class Pipe:
         """While a pipe is not watched it fills up, and its writer waits."""
         watched = watched and not self._has_ended
         if watched and not self._is_watched:
-            self._board.watch(self.fd, self._read)
+            self._poller.watch(self.fd, self._read)
         elif self._is_watched and not watched:
-            self._board.unwatch(self.fd)
+            self._poller.unwatch(self.fd)
         self._is_watched = watched
 
-    def look(self, now: float) -> None:
+    def poll(self, now: float) -> None:
         if not self._partial:
             self._partial_since = None
         elif self._partial_since is None:

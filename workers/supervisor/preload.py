@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-EXIT_SECONDS = 0.5  # for the threads of a pool that has been told to stop
+EXIT_SECONDS = 0.5  # The threads of a pool that has been told to stop get this long.
 
 _OPENMP = re.compile(r"/\S*/lib[gi]?omp[^/\s]*\.so\S*")
 _OMP_PAUSE_HARD = 2
@@ -43,7 +43,7 @@ def _has_native_threads() -> bool:
 
 def _stop_pools() -> bool:
     for path in set(_OPENMP.findall(Path("/proc/self/maps").read_text(errors="replace"))):
-        with suppress(OSError, AttributeError):  # older than OpenMP 5
+        with suppress(OSError, AttributeError):  # Libraries older than OpenMP 5 lack this call.
             ctypes.CDLL(path).omp_pause_resource_all(_OMP_PAUSE_HARD)
     # Some libraries, such as OpenBLAS, stop their own pool when they see a fork coming.
     with warnings.catch_warnings(action="ignore"):

@@ -1,7 +1,8 @@
 """A host that dials its coordinator: the process behind `coordinator worker` and `server`.
 
-It holds the lifeline and forks a supervisor for each stay, so that nothing of one stay, not
-even an imported module, is there in the next. It also buries a supervisor that was killed.
+It holds the keep-alive connection, and forks a supervisor for each session with a coordinator. So
+nothing of one session, not even an imported module, is there in the next. It also cleans up after
+a supervisor that was killed.
 """
 
 import os
@@ -22,18 +23,18 @@ from typing import NoReturn
 
 import psutil
 
-from workers.supervisor import kin
+from workers.common import process_tree
 from workers.supervisor.forks import Forks
 from workers.supervisor.loop import Supervisor
 from workers.supervisor.modules import OwnModules
 from workers.supervisor.route import Route
-from workers.wire import admission, handshake, tcp
-from workers.wire.admission import Goodbye, Join, Resume, Welcome
-from workers.wire.credentials import Credentials
-from workers.wire.handshake import Channel
+from workers.wire.transport import admission, handshake, tcp
+from workers.wire.transport.admission import Goodbye, Join, Resume, Welcome
+from workers.wire.transport.credentials import Credentials
+from workers.wire.transport.handshake import Channel
 
-FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.05, 1.0  # between calls
-EXIT_SECONDS = 5.0  # for a supervisor to clean up before we do it
+FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.05, 1.0  # These are the pauses between tries.
+EXIT_SECONDS = 5.0  # A supervisor gets this long to clean up, before we do it.
 
 _LEAVE = (signal.SIGTERM, signal.SIGINT)
 
@@ -44,37 +45,37 @@ class CannotServe(Exception):
 
 @dataclass
 class Host:
-    """Takes over its process: the signals, and every child that it gains."""
+    """It takes over its process's signal handlers, and every child that the process gains."""
 
     coordinator: tcp.Address
     credentials: Credentials
     workers: int
     takes_servers: bool
-    timeout: float  # for each spell of calling
-    report: Callable[[str], object]
+    timeout: float  # This limits each run of tries to reach the coordinator.
+    log: Callable[[str], object]
     ready_file: Path | None = None
     label: str = ""
     _supervisor: int | None = field(default=None, init=False)
     _is_leaving: bool = field(default=False, init=False)
-    _ticket: bytes = field(default=b"", init=False)  # of the latest stay
+    _ticket: bytes = field(default=b"", init=False)  # This is the ticket of the latest session.
 
     def serve(self) -> None:
         """Until the run ends, or SIGTERM or SIGINT has drained this host."""
-        kin.adopt_orphans()
+        process_tree.adopt_orphans()
         for number in _LEAVE:
             signal.signal(number, lambda number, _: self._leave(number))
         while True:
             self._mark_ready(False)
-            lifeline, welcome = self._join()
+            keep_alive, welcome = self._join()
             self._ticket = welcome.ticket
-            self.report(f"joined the coordinator at {self.coordinator}")
-            with lifeline.socket:
-                goodbye = self._stay(lifeline, welcome)
+            self.log(f"joined the coordinator at {self.coordinator}")
+            with keep_alive.socket:
+                goodbye = self._run_session(keep_alive, welcome)
             if goodbye is not None and goodbye.problem and not self._is_leaving:
                 raise CannotServe(goodbye.problem)
             if goodbye is not None or self._is_leaving:
                 return
-            self.report("lost the coordinator, and stopped everything here; calling again")
+            self.log("lost the coordinator, and stopped everything here; calling again")
 
     def _leave(self, number: int) -> None:
         self._is_leaving = True
@@ -88,9 +89,9 @@ class Host:
         deadline, pause = time.monotonic() + self.timeout, FIRST_PAUSE_SECONDS
         while True:
             try:
-                lifeline, answer = self._call(join)
+                keep_alive, answer = self._dial(join)
                 if isinstance(answer, Welcome):
-                    return lifeline, answer
+                    return keep_alive, answer
                 # With no problem, the run has only just ended.
                 raise handshake.Refused(answer.problem) if answer.problem else SystemExit(0)
             except handshake.Refused as error:
@@ -104,83 +105,89 @@ class Host:
                     "no firewall is in between; or wait longer with --timeout."
                 )
             if pause == FIRST_PAUSE_SECONDS:
-                self.report(f"waiting up to {self.timeout:g} s for {self.coordinator} ({cause})")
+                self.log(f"waiting up to {self.timeout:g} s for {self.coordinator} ({cause})")
             time.sleep(pause)
             pause = min(2 * pause, MAX_PAUSE_SECONDS)
 
-    def _call(self, note: Join | Resume) -> tuple[Channel, Welcome | Goodbye]:
-        lifeline = tcp.dial(self.coordinator, self.credentials)
+    def _dial(self, note: Join | Resume) -> tuple[Channel, Welcome | Goodbye]:
+        keep_alive = tcp.dial(self.coordinator, self.credentials)
         try:
-            admission.say(lifeline, note)
-            answer = admission.hear(lifeline, Welcome, Goodbye)
+            admission.send(keep_alive, note)
+            answer = admission.receive(keep_alive, Welcome, Goodbye)
             assert isinstance(answer, Welcome | Goodbye)
             if isinstance(answer, Welcome):
-                tcp.keep_alive(lifeline.socket, answer.heartbeat_timeout)
+                tcp.keep_alive(keep_alive.socket, answer.heartbeat_timeout)
             else:
-                lifeline.socket.close()
+                keep_alive.socket.close()
         except BaseException:
-            lifeline.socket.close()
+            keep_alive.socket.close()
             raise
-        return lifeline, answer
+        return keep_alive, answer
 
-    def _stay(self, lifeline: Channel, welcome: Welcome) -> Goodbye | None:
-        others = {child.pid for child in psutil.Process().children()}  # a shell's, before `exec`
-        leash, collar = socket.socketpair()  # when either end lets go, the other knows
+    def _run_session(self, keep_alive: Channel, welcome: Welcome) -> Goodbye | None:
+        # A shell may have started these before it ran us with `exec`.
+        others = {child.pid for child in psutil.Process().children()}
+        parent_pipe, child_pipe = socket.socketpair()  # When either end closes, the other sees it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _LEAVE)
         scratch = tempfile.mkdtemp(prefix="coordinator-")
         if (pid := os.fork()) == 0:
-            leash.close()
+            parent_pipe.close()
             for number in _LEAVE:
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            self._supervise(lifeline, welcome, collar, scratch)
+            self._supervise(keep_alive, welcome, child_pipe, scratch)
         self._supervisor = pid
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        collar.close()
+        child_pipe.close()
         try:
             self._mark_ready(True)
-            return self._hold(lifeline, welcome, leash)
+            return self._await_end(keep_alive, welcome, parent_pipe)
         finally:
-            with leash, suppress(OSError):
-                leash.shutdown(socket.SHUT_WR)
-                select.select([leash], [], [], EXIT_SECONDS)
-            kin.kill_adopted(own=others)
+            with parent_pipe, suppress(OSError):
+                parent_pipe.shutdown(socket.SHUT_WR)
+                select.select([parent_pipe], [], [], EXIT_SECONDS)
+            process_tree.kill_adopted(own=others)
             shutil.rmtree(scratch, ignore_errors=True)
             self._mark_ready(False)
             self._supervisor = None
 
-    def _hold(self, lifeline: Channel, welcome: Welcome, leash: socket.socket) -> Goodbye | None:
-        """Wait for the end of the stay, and replace a lifeline that is merely reset."""
+    def _await_end(
+        self, keep_alive: Channel, welcome: Welcome, parent_pipe: socket.socket
+    ) -> Goodbye | None:
+        """Wait for the session to end. A keep-alive connection that is only reset is replaced."""
         while True:
-            with lifeline.socket:
-                has_ended = leash in select.select([lifeline.socket, leash], [], [])[0]
+            with keep_alive.socket:
+                has_ended = (
+                    parent_pipe in select.select([keep_alive.socket, parent_pipe], [], [])[0]
+                )
                 try:
-                    lifeline.allow(0 if self._is_leaving and has_ended else handshake.SECONDS)
-                    return admission.hear(lifeline, Goodbye)
+                    keep_alive.allow(0 if self._is_leaving and has_ended else handshake.SECONDS)
+                    return admission.receive(keep_alive, Goodbye)
                 except OSError as error:
-                    is_reset = isinstance(error, ConnectionError)  # and not a long silence
-            if not is_reset or (resumed := self._resume(welcome, leash)) is None:
+                    # The other cause would be a long silence.
+                    is_reset = isinstance(error, ConnectionError)
+            if not is_reset or (resumed := self._resume(welcome, parent_pipe)) is None:
                 return None
-            lifeline = resumed
+            keep_alive = resumed
 
-    def _resume(self, welcome: Welcome, leash: socket.socket) -> Channel | None:
+    def _resume(self, welcome: Welcome, parent_pipe: socket.socket) -> Channel | None:
         """Try for as long as the supervisor lives, which it does only to keep servers."""
-        while not select.select([leash], [], [], FIRST_PAUSE_SECONDS)[0]:
+        while not select.select([parent_pipe], [], [], FIRST_PAUSE_SECONDS)[0]:
             with suppress(OSError):
-                lifeline, answer = self._call(Resume(welcome.ticket))
+                keep_alive, answer = self._dial(Resume(welcome.ticket))
                 if isinstance(answer, Welcome):
-                    return lifeline
+                    return keep_alive
                 break
         return None
 
     def _supervise(
-        self, lifeline: Channel, welcome: Welcome, collar: socket.socket, scratch: str
+        self, keep_alive: Channel, welcome: Welcome, child_pipe: socket.socket, scratch: str
     ) -> NoReturn:
         try:
-            os.setpgid(0, 0)  # so that it is there to clean up when our whole group is killed
+            os.setpgid(0, 0)  # It must survive to clean up when our whole group is killed.
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            route = Route(lifeline, self.credentials, welcome)
-            lifeline.socket.close()
+            route = Route(keep_alive, self.credentials, welcome)
+            keep_alive.socket.close()
             modules = OwnModules(route.fetch, welcome.own_modules, f"{scratch}/modules")
             sys.meta_path.insert(0, modules)
             supervisor = Supervisor(
@@ -191,10 +198,10 @@ class Host:
                 workers=self.workers,
                 takes_servers=self.takes_servers,
             )
-            supervisor.board.watch(collar, supervisor.uplink.close)
+            supervisor.poller.watch(child_pipe, supervisor.uplink.close)
             supervisor.serve()
         except ConnectionRefusedError:
-            pass  # the coordinator has gone already, and the lifeline will tell how
+            pass  # The coordinator has gone, and the keep-alive connection will say why.
         except BaseException:
             traceback.print_exc()
         finally:

@@ -5,15 +5,16 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from workers.wire import admission, network, tcp
-from workers.wire.admission import Attach, Fetch, Sources, Welcome
-from workers.wire.credentials import Credentials
-from workers.wire.handshake import Channel
-from workers.wire.link import Link
-from workers.wire.switchboard import Switchboard
-from workers.wire.tcp import Address
+from workers.wire.transport import admission, network, tcp
+from workers.wire.transport.admission import Attach, Fetch, Sources, Welcome
+from workers.wire.transport.credentials import Credentials
+from workers.wire.transport.handshake import Channel
+from workers.wire.transport.link import Link
+from workers.wire.transport.poller import Poller
+from workers.wire.transport.tcp import Address
 
-BUSY_SECONDS = 600.0  # for a coordinator that is reachable, but paused or crowded
+# We wait this long for a coordinator that is reachable, but paused or crowded.
+BUSY_SECONDS = 600.0
 FETCH_SECONDS = 120.0
 RETRY_SECONDS = 0.1
 
@@ -23,11 +24,11 @@ class Route:
 
     is_remote = True
 
-    def __init__(self, lifeline: Channel, credentials: Credentials, welcome: Welcome) -> None:
-        self._coordinator = Address(*lifeline.socket.getpeername()[:2])
-        self._here = Address(lifeline.socket.getsockname()[0], 0)
+    def __init__(self, keep_alive: Channel, credentials: Credentials, welcome: Welcome) -> None:
+        self._coordinator = Address(*keep_alive.socket.getpeername()[:2])
+        self._here = Address(keep_alive.socket.getsockname()[0], 0)
         if self._here.is_loopback and welcome.listens_everywhere:
-            self._here = Address("", 0)  # or only this machine could reach its servers
+            self._here = Address("", 0)  # Otherwise only this machine could reach its servers.
         self._credentials = credentials
         self._ticket = welcome.ticket
 
@@ -47,11 +48,11 @@ class Route:
         channel = self._call(Fetch(self._ticket, module))
         with channel.socket:
             channel.allow(FETCH_SECONDS)
-            return admission.hear(channel, Sources)
+            return admission.receive(channel, Sources)
 
-    def listen(self, board: Switchboard, admit: Callable[[Link], object]) -> str:
+    def listen(self, poller: Poller, admit: Callable[[Link], object]) -> str:
         listener = tcp.listen(self._here)
-        network.answer(board, listener, partial(tcp.hear, credentials=self._credentials), admit)
+        network.answer(poller, listener, partial(tcp.accept, credentials=self._credentials), admit)
         return str(Address(self._here.host, listener.getsockname()[1]))
 
     def dial(self, address: str) -> Link:
@@ -66,7 +67,7 @@ class Route:
         while True:
             try:
                 channel = tcp.dial(self._coordinator, self._credentials)
-                admission.say(channel, note)
+                admission.send(channel, note)
                 return channel
             except (TimeoutError, ConnectionResetError, BrokenPipeError):
                 if time.monotonic() >= deadline:

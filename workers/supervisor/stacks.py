@@ -17,18 +17,18 @@ from contextlib import suppress
 from types import FrameType
 
 from workers.supervisor.pipes import Pipe
-from workers.wire.switchboard import Switchboard
+from workers.wire.transport.poller import Poller
 
-ASK = signal.SIGURG  # ignored by default, and otherwise all but unused
+ASK = signal.SIGURG  # This signal is ignored by default, and is hardly ever used.
 DUMP = getattr(signal, "SIGRTMIN", signal.SIGIO - 4) + 4
 INSIST_SECONDS, PATIENCE_SECONDS = 0.5, 2.5
-QUIET_SECONDS = 0.1  # a dump has no end mark, and takes well under a millisecond to write
-MAX_FRAMES = 100  # as for faulthandler
+QUIET_SECONDS = 0.1  # A dump has no end mark, but takes well under a millisecond to write.
+MAX_FRAMES = 100  # This is faulthandler's limit too.
 
 
 class StackPipe(Pipe):
-    def __init__(self, board: Switchboard) -> None:
-        super().__init__(board, self._collect)
+    def __init__(self, poller: Poller) -> None:
+        super().__init__(poller, self._collect)
         self._askers: list[Callable[[str], object]] = []
         self._lines = b""
         self._pid = 0
@@ -37,7 +37,7 @@ class StackPipe(Pipe):
     def register(self) -> None:
         """In the child."""
         signal.signal(ASK, self._write_stack)
-        signal.siginterrupt(ASK, False)  # native code may not expect EINTR
+        signal.siginterrupt(ASK, False)  # Native code may not expect EINTR.
         faulthandler.register(DUMP, self.childs_fd, all_threads=False)
 
     def ask(self, pid: int, answer: Callable[[str], object]) -> None:
@@ -48,7 +48,7 @@ class StackPipe(Pipe):
             os.kill(pid, ASK)
         self._askers.append(answer)
 
-    def look(self, now: float) -> None:
+    def poll(self, now: float) -> None:
         if not self._askers or self._read():
             return
         if now >= self._insist_at:

@@ -1,45 +1,39 @@
 """One attempt of one closure, and finding the attempt that a thread or task works for.
 
-Work belongs to the attempt that began it, for good. A thread can outlive its attempt, so
-"whichever closure is running" is only the last resort. `Worker.owner` has the order.
+Work belongs for good to the attempt that began it. A thread can outlive its attempt, so
+"whichever closure is running" is only the last resort. `Attempts.owner` has the order.
 """
 
 import itertools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from workers.cancellation import CancellationManager
-from workers.errors import Interrupted
-from workers.wire.messages import Run
+from workers.common.cancellation import CancellationManager
+from workers.common.errors import Interrupted
+from workers.process.progress import ProgressBuffer, call_id
+from workers.wire.protocol.worker import Reading, RunBatch
 
-if TYPE_CHECKING:
-    from workers.worker.datasets import Records
-
-# Set while an `async def` closure runs. The event loops copy it to the threads that they start.
-inherited: "ContextVar[Attempt | None]" = ContextVar("attempt", default=None)
-
-_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
+_POOL_MODULES = ("concurrent.futures.thread", "multiprocessing.pool")
 
 
 class Attempt:
-    """Made only for a closure that needs it, as that would double the cost of a tiny one."""
+    """It is made only for a closure that needs it, as making one would double a tiny one's cost."""
 
-    def __init__(self, run: Run, ticket: int, closure: int, number: int) -> None:
-        self.run = run
-        self.ticket = ticket
-        self.closure = closure
-        self.number = number
+    def __init__(self, batch: RunBatch, call: int) -> None:
+        self.batch = batch
+        self.call_id = call
+        self.closure, self.number, _, _ = batch.calls[call - call_id(batch.batch, 0)]
         self.has_ended = False
-        self.has_talked = False  # to the coordinator
-        # These number its writes to each hosted object.
+        self.has_sent = False  # Whether it has sent the coordinator a message of its own.
+        # For each hosted object, this numbers the attempt's writes to it.
         self.writes: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
-        self.records: dict[int, Records] = {}  # by dataset
+        self.readers: dict[int, ShardReader] = {}  # The keys are the datasets' handles.
+        self.clean_up: Callable[[], object] | None = None
         self.context: Any = None
-        self.temporaries: Any = None
 
     @property
     def cancellation(self) -> CancellationManager:
@@ -57,22 +51,75 @@ class Attempt:
             )
 
 
-class Strays:
-    """The threads that failed or cancelled attempts have left behind."""
+class ShardReader(Protocol):
+    def require_record(self) -> None:
+        """Raise StopIteration if the shard has no record left for the closure to begin with."""
 
-    def __init__(self) -> None:
-        self._before: list[threading.Thread] = []
-        self._owners: weakref.WeakKeyDictionary[threading.Thread, Attempt]
-        self._owners = weakref.WeakKeyDictionary()
+    def reading(self) -> Reading:
+        """What the attempt has read, once it has ended."""
 
-    def begin_batch(self) -> None:
-        self._before = threading.enumerate()
 
-    def leave_with(self, attempt: Attempt) -> None:
-        for thread in set(threading.enumerate()).difference(self._before):
-            # A pool's threads go on to serve later closures.
-            if getattr(getattr(thread, "_target", None), "__module__", None) not in _POOLS:
-                self._owners[thread] = attempt
+# This is set while an `async def` closure runs. Event loops copy it to the threads they start.
+inherited: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
+# This is true where a dataset's own function runs, which is no part of any attempt.
+in_dataset_function: ContextVar[bool] = ContextVar("in_dataset_function", default=False)
 
-    def owner(self) -> Attempt | None:
-        return self._owners.get(threading.current_thread()) if self._owners else None
+
+class Attempts:
+    """Owns a worker's running attempt, and remembers the threads that earlier ones left behind."""
+
+    batch: RunBatch
+
+    def __init__(self, progress: ProgressBuffer) -> None:
+        self.call_id = 0  # It is set from a closure's unpickling to its clean-up.
+        self.made: Attempt | None = None  # The running attempt, if anything has asked for it.
+        self._progress = progress
+        self._thread = threading.get_ident()
+        self._lock = threading.RLock()  # A signal's handler may ask for the attempt too.
+        self._threads_before: list[threading.Thread] = []
+        self._leftovers: weakref.WeakKeyDictionary[threading.Thread, Attempt]
+        self._leftovers = weakref.WeakKeyDictionary()
+
+    def begin_batch(self, batch: RunBatch) -> None:
+        self.batch, self._threads_before = batch, threading.enumerate()
+
+    def running(self) -> Attempt | None:
+        if self.made is None and self.call_id:
+            with self._lock:
+                if self.made is None and (call := self.call_id):
+                    self.made = Attempt(self.batch, call)
+            self.pass_on_cancel()
+        return self.made
+
+    def owner(self, holder: Attempt | None = None) -> Attempt | None:
+        """The attempt for which the calling thread works. `holder` was given the handle in use."""
+        if threading.get_ident() == self._thread:
+            return self.running()
+        leftover = self._leftovers.get(threading.current_thread())
+        return inherited.get() or holder or leftover or self.running()
+
+    def end(self) -> Attempt | None:
+        with self._lock:
+            attempt, self.made, self.call_id = self.made, None, 0
+        if attempt is not None:
+            attempt.has_ended = True
+        return attempt
+
+    def keep_leftover_threads(self) -> None:
+        """Tie the threads that a failed or cancelled attempt has started to that attempt."""
+        if (attempt := self.running()) is not None:
+            for thread in set(threading.enumerate()).difference(self._threads_before):
+                # A pool's threads go on to serve later closures.
+                module = getattr(getattr(thread, "_target", None), "__module__", None)
+                if module not in _POOL_MODULES:
+                    self._leftovers[thread] = attempt
+
+    def pass_on_cancel(self) -> None:
+        """Cancel the running attempt's manager, if the supervisor has told the attempt to stop."""
+        attempt = self.made
+        if attempt is not None and attempt.call_id == self._progress.interrupted_call:
+            attempt.cancellation.start_cancel()
+
+    def restart_timeout(self, attempt: Attempt | None) -> None:
+        if attempt is not None and not attempt.has_ended:
+            self._progress.restart_timeout()

@@ -3,56 +3,57 @@
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
-from workers.errors import Interrupted
-from workers.hosted import Access, Call, Hosted, Remote
-from workers.variable import Layout, Variable
-from workers.wire.failures import rebuild
-from workers.wire.messages import Stamp, Warn
-from workers.wire.serialization import unpack
-from workers.worker.attempts import Attempt
-from workers.worker.context import is_upstream
-from workers.worker.residents import Resident
-
-if TYPE_CHECKING:
-    from workers.worker.loop import Worker
+from workers.common.errors import Interrupted
+from workers.common.hosted import Access, Call, Caller
+from workers.process.interrupts import InterruptGuard
+from workers.wire.protocol.server import Stamp
+from workers.wire.serialization.failures import rebuild
+from workers.wire.serialization.payloads import unpack
+from workers.worker.attempts import Attempt, Attempts, in_dataset_function
+from workers.worker.servers import ServerConnections
+from workers.worker.waiting import Waiter
 
 # A fingerprint covers this many items of a container, this deep, and strings up to this length.
 FINGERPRINT_ITEMS, FINGERPRINT_DEPTH, FINGERPRINT_LENGTH = 8, 3, 256
 
 
-class HostedObject(Resident):
-    def __init__(self, remote: Remote) -> None:
-        self._remote = remote
+class Calls:
+    """Makes a worker's calls, each on behalf of the attempt that the calling thread works for."""
 
-    def get(self) -> Hosted:
-        return Hosted(WorkerCaller(self.worker), self.handle, self._remote)
+    def __init__(
+        self,
+        run_id: int,
+        worker_id: int,
+        attempts: Attempts,
+        servers: ServerConnections,
+        guard: InterruptGuard,
+        waiter: Waiter,
+    ) -> None:
+        self._run_id = run_id
+        self._worker_id = worker_id
+        self._attempts = attempts
+        self._servers = servers
+        self._guard = guard
+        self._waiter = waiter
 
+    def caller(self) -> Caller:
+        """The caller for a new handle, which remembers the attempt that was given the handle."""
+        return partial(self._call, self._attempts.owner())
 
-class HostedVariable(Resident):
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-
-    def get(self) -> Variable:
-        return Variable(WorkerCaller(self.worker), self.handle, self._layout)
-
-
-class WorkerCaller:
-    """The `Caller` behind one handle. It remembers the attempt that was given the handle."""
-
-    def __init__(self, worker: "Worker") -> None:
-        self._worker = worker
-        self._holder = worker.owner()
-
-    def call(self, calls: Sequence[Call], finish: Callable[[list[Any]], Any]) -> Any:
+    def _call(
+        self, holder: Attempt | None, calls: Sequence[Call], finish: Callable[[list[Any]], Any]
+    ) -> Any:
         # Writes are numbered here, in the order of the code. The threads that carry an async
         # closure's calls would number them differently on each attempt.
-        worker = self._worker
-        owner = worker.owner(self._holder)
+        owner = self._attempts.owner(holder)
         stamps = [self._stamp(call, owner) for call in calls]
-        name = calls[0].name if calls and worker.gate.coroutine else ""
-        return worker.blocking(self._complete, calls, stamps, owner, finish, name=name)
+        if not self._waiter.is_async:
+            return self._complete(calls, stamps, owner, finish)
+        name = calls[0].name if calls else ""
+        return self._waiter.run(self._complete, calls, stamps, owner, finish, name=name)
 
     def _complete(
         self,
@@ -61,38 +62,32 @@ class WorkerCaller:
         owner: Attempt | None,
         finish: Callable[[list[Any]], Any],
     ) -> Any:
-        worker = self._worker
-        with worker.gate.hold():
-            replies = worker.servers.exchange(calls, stamps, owner)
+        with self._guard.mask():
+            replies = self._servers.exchange(calls, stamps, owner)
             values = [unpack(reply.value) for reply in replies if reply.value is not None]
-            for reply in replies:
-                if reply.warning is not None:
-                    worker.mailbox.send(Warn(reply.warning))
+        if len(values) == len(replies):
+            return finish(values)
         for reply in replies:
             if reply.failure is not None:
                 raise rebuild(reply.failure)
-        if len(values) < len(replies):
-            if owner is not None and not owner.has_ended:
-                worker.gate.spend()
-            raise Interrupted("the closure was cancelled during a call to a server")
-        return finish(values)
+        if owner is not None and not owner.has_ended:
+            self._guard.consume()
+        raise Interrupted("the closure was cancelled during a call to a server")
 
     def _stamp(self, call: Call, owner: Attempt | None) -> Stamp | None:
         if (access := call.access) is Access.READ:
             return None
-        if is_upstream.get():
+        if in_dataset_function.get():
             raise RuntimeError(
                 f"a dataset's function cannot write to {call.remote.name!r}, as it is run again "
                 "whenever its shard moves. Write in the closure, or mark the method @read_only."
             )
-        run, worker = self._worker.start.run, self._worker.birth.id
         if owner is None:
-            return Stamp(run, worker, 0, None, 0)
-        generation = owner.run.generation
+            return Stamp(self._run_id, self._worker_id, 0, None, 0)
+        who = self._run_id, self._worker_id, owner.batch.generation, owner.closure
         if access is Access.IDEMPOTENT:
-            return Stamp(run, worker, generation, owner.closure, 0, is_idempotent=True)
-        position = next(owner.writes[call.remote.handle])
-        return Stamp(run, worker, generation, owner.closure, position, False, _fingerprint(call))
+            return Stamp(*who, 0, is_idempotent=True)
+        return Stamp(*who, next(owner.writes[call.remote.handle]), False, _fingerprint(call))
 
 
 def _fingerprint(call: Call) -> int:

@@ -1,27 +1,31 @@
 """A worker's connections to the servers.
 
 A broken connection says nothing about the server. So the worker dials again and sends the same
-request, which the server's ledger recognizes by its number. Only the coordinator's directory
+request, which the server's ledger recognizes by its number. Only the coordinator
 says that a server is lost.
 """
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from workers import limits
-from workers.cancellation import raise_if_cancelled
-from workers.errors import ServerLost
-from workers.hosted import Call, Remote
-from workers.wire.link import Link, LinkClosed
-from workers.wire.messages import Directory, Invoke, Reply, Stamp
-from workers.wire.serialization import Buffers, pack
-from workers.worker.attempts import Attempt
+from workers.common import limits
+from workers.common.cancellation import raise_if_cancelled
+from workers.common.errors import ServerLost
+from workers.common.hosted import Call, Remote
+from workers.process.interrupts import InterruptGuard
+from workers.process.system import System
+from workers.wire.protocol.base import Reply
+from workers.wire.protocol.server import Invoke, Stamp
+from workers.wire.protocol.worker import Start, Warn
+from workers.wire.serialization.payloads import Buffers, pack
+from workers.wire.transport.link import Link, LinkClosed
+from workers.wire.transport.network import Network
+from workers.worker.attempts import Attempt, Attempts
+from workers.worker.link import CoordinatorLink
+from workers.worker.waiting import POLL_SECONDS
 
-if TYPE_CHECKING:
-    from workers.worker.loop import Worker
-
-MAX_SECONDS_A_TRY = 10.0  # that count towards `server_timeout`; any more was a pause of ours
+# One try counts for at most this long against `server_timeout`. Any more was a pause of our own.
+MAX_SECONDS_A_TRY = 10.0
 
 
 class ServerConnections:
@@ -29,17 +33,25 @@ class ServerConnections:
     so that nothing is still writing when the closure counts as stopped.
     """
 
-    def __init__(self, worker: "Worker") -> None:
-        self._worker = worker
-        self._directory: dict[int, tuple[int, str]] = {}
-        self._links: dict[int, Link] = {}  # by the server's id
+    def __init__(
+        self,
+        start: Start,
+        link: CoordinatorLink,
+        attempts: Attempts,
+        guard: InterruptGuard,
+        network: Network,
+        system: System,
+    ) -> None:
+        self._start = start
+        self._coordinator = link
+        self._attempts = attempts
+        self._guard = guard
+        self._network = network
+        self._system = system
+        self._links: dict[int, Link] = {}  # The keys are the servers' ids.
         self._numbers = itertools.count()
-        self._system = worker.birth.system
-        self._lock = self._system.lock()
+        self._lock = system.lock()
         self._is_writing = self._is_disowned = False
-
-    def update(self, directory: Directory) -> None:
-        self._directory = directory.servers
 
     def exchange(
         self, calls: Sequence[Call], stamps: Sequence[Stamp | None], owner: Attempt | None
@@ -80,14 +92,14 @@ class ServerConnections:
             by_server.setdefault(self._id(call.remote), (call.remote, []))[1].append(invoke)
         for server, (remote, its_invokes) in by_server.items():
             self._send(server, remote, its_invokes, owner)
-        replies: dict[int, Reply] = {}  # answers to abandoned reads land here too, unread
+        replies: dict[int, Reply] = {}  # Replies to abandoned reads land here too.
         for server, (remote, its_invokes) in by_server.items():
             self._collect(server, remote, its_invokes, owner, replies)
         return [replies.get(invoke.number) or Reply(invoke.number) for invoke in invokes]
 
     def _invoke(self, call: Call, stamp: Stamp | None) -> Invoke:
         # Only a write is sure to have left before the call returns.
-        may_borrow = stamp is not None and not self._worker.mailbox.link.is_local
+        may_borrow = stamp is not None and not self._coordinator.is_local
         arguments = pack(call.arguments, Buffers.BORROW if may_borrow else Buffers.COPY)
         return Invoke(next(self._numbers), call.remote.handle, call.method, arguments, stamp)
 
@@ -108,8 +120,8 @@ class ServerConnections:
     ) -> None:
         broke_at, waited = None, 0.0
         while invokes[-1].number not in replies and (link := self._links.get(server)):
-            if not self._system.wait_for(link, self._worker.PATIENCE):
-                self._worker.mailbox.poll()
+            if not self._system.wait_for(link, POLL_SECONDS):
+                self._coordinator.poll()
                 self._require_alive(server, remote)
                 if self._gives_up():
                     return
@@ -119,6 +131,8 @@ class ServerConnections:
                 for reply in link.receive() or ():
                     assert isinstance(reply, Reply)
                     replies[reply.number] = reply
+                    if reply.warning is not None:
+                        self._coordinator.send(Warn(reply.warning))
             except LinkClosed as error:
                 self._links.pop(server).close()
                 before, broke_at = broke_at, self._system.now()
@@ -130,16 +144,16 @@ class ServerConnections:
 
     def _dial(self, server: int, remote: Remote, owner: Attempt | None) -> Link | None:
         """None if the closure is cancelled meanwhile, and was only going to read."""
-        for gone in self._links.keys() - {id for id, _ in self._directory.values()}:
+        for gone in self._links.keys() - {id for id, _ in self._coordinator.servers.values()}:
             self._links.pop(gone).close()
         waited = 0.0
         while True:
             self._require_alive(server, remote)
             began = self._system.now()
             try:
-                link = self._worker.birth.network.dial(self._directory[remote.server][1])
+                link = self._network.dial(self._coordinator.servers[remote.server][1])
             except TimeoutError:  # It is there, but busy in a long method.
-                self._worker.mailbox.poll()
+                self._coordinator.poll()
             except OSError as error:
                 self._pause(remote, waited, limits.explain(error), owner)
                 waited += min(self._system.now() - began, MAX_SECONDS_A_TRY)
@@ -152,24 +166,24 @@ class ServerConnections:
 
     def _pause(self, remote: Remote, waited: float, problem: str, owner: Attempt | None) -> None:
         """Listen to the coordinator for a moment before the next try, if there is to be one."""
-        if waited > (limit := self._worker.start.server_timeout):
+        if waited > (limit := self._start.server_timeout):
             raise ServerLost(
-                f"worker {self._worker.info.index} could not reach {remote.name!r} on server "
+                f"worker {self._start.index} could not reach {remote.name!r} on server "
                 f"{remote.server} within `server_timeout` ({limit:g} s): {problem}"
             )
-        self._worker.restart_timeout(owner)
-        self._worker.mailbox.poll(self._worker.PATIENCE)
+        self._attempts.restart_timeout(owner)
+        self._coordinator.poll(POLL_SECONDS)
 
     def _gives_up(self) -> bool:
         if self._is_writing:
             return False
         raise_if_cancelled()
-        return self._worker.gate.wants_out()
+        return self._guard.is_pending()
 
     def _id(self, remote: Remote) -> int:
-        if remote.server not in self._directory:
+        if remote.server not in self._coordinator.servers:
             raise remote.lost()
-        return self._directory[remote.server][0]
+        return self._coordinator.servers[remote.server][0]
 
     def _require_alive(self, server: int, remote: Remote) -> None:
         if self._id(remote) != server:

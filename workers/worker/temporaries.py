@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
-from workers.worker.gate import Gate
+from workers.process.interrupts import InterruptGuard
+from workers.worker.attempts import Attempt
 
 T = TypeVar("T")
 
@@ -19,9 +20,10 @@ class Temporaries:
     has one. The newest goes first.
     """
 
-    def __init__(self, path: str, gate: Gate) -> None:
+    def __init__(self, path: str, attempt: Attempt, guard: InterruptGuard) -> None:
+        attempt.clean_up = self._end
         self._path = path
-        self._gate = gate
+        self._guard = guard
         self._resources: dict[str, tuple[Any, Callable[[Any], object] | None]] = {}
         self._has_directory = self._has_ended = False
 
@@ -58,7 +60,7 @@ class Temporaries:
 
     def destroy(self, name: str) -> None:
         self.lookup(name)
-        with self._gate.hold():
+        with self._guard.mask():
             resource, close = self._resources.pop(name)
             if close is not None:
                 close(resource)
@@ -70,7 +72,7 @@ class Temporaries:
 
     def _end(self) -> None:
         self._has_ended = True
-        with ExitStack() as releases:  # one that fails does not stop the others
+        with ExitStack() as releases:  # A release that fails does not stop the others.
             if self._has_directory:
                 releases.callback(shutil.rmtree, self._path, ignore_errors=True)
             for name in self._resources:

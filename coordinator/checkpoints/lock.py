@@ -1,0 +1,89 @@
+"""One writer at a time on a store that has no locks.
+
+The lock is a small object, which the writer keeps changing. A newcomer that finds one watches it.
+If it changes the writer is alive, and if not the writer is taken for dead. No clocks are compared.
+A writer that was only paused finds out in `confirm`, before it commits or deletes anything.
+"""
+
+import itertools
+import secrets
+import threading
+import time
+from collections.abc import Callable
+
+from coordinator.checkpoints.store import in_use
+from coordinator.logs import log
+
+RENEW_SECONDS = 3.0
+EXPIRE_SECONDS = 10.0  # Two renewals may go missing. A killed run's successor waits this long.
+
+
+class ExpiringLock:
+    def __init__(
+        self,
+        location: str,
+        read: Callable[[], bytes | None],
+        write: Callable[[bytes | None], None],
+    ) -> None:
+        """`read` and `write` reach the lock object; None stands for its absence."""
+        self._location = location
+        self._read = read
+        self._write = write
+        self._token = secrets.token_hex(16).encode()
+        self._renewals = itertools.count()
+        self._stop = threading.Event()
+        self._renewer: threading.Thread | None = None
+
+    def claim(self) -> None:
+        seen = self._read()
+        if self._is_ours(seen) and self._renewer is not None:
+            return
+        self._stop_renewing()
+        if seen is not None and not self._is_ours(seen):
+            self._outwait(seen)
+        self._renew_once()
+        self._stop.clear()
+        self._renewer = threading.Thread(target=self._renew, name="checkpoint lock", daemon=True)
+        self._renewer.start()
+
+    def confirm(self) -> None:
+        if not self._is_ours(self._read()):
+            raise in_use(self._location)
+
+    def release(self) -> None:
+        if self._renewer is not None:
+            self._stop_renewing()
+            if self._is_ours(self._read()):
+                self._write(None)
+
+    def _outwait(self, seen: bytes) -> None:
+        log.info("checkpoint_lease_found", path=self._location, wait_seconds=EXPIRE_SECONDS)
+        deadline = time.monotonic() + EXPIRE_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(RENEW_SECONDS / 4)
+            latest = self._read()
+            if latest is None:
+                return
+            if latest != seen:
+                raise in_use(self._location)
+
+    def _renew(self) -> None:
+        while not self._stop.wait(RENEW_SECONDS):
+            try:
+                if self._is_ours(self._read()):
+                    self._renew_once()
+            except OSError as error:
+                log.warning("checkpoint_lease_not_renewed", path=self._location, error=str(error))
+
+    def _stop_renewing(self) -> None:
+        if self._renewer is not None:
+            self._stop.set()
+            # A renewal stuck for longer than this can at worst delay the next run.
+            self._renewer.join(EXPIRE_SECONDS)
+            self._renewer = None
+
+    def _renew_once(self) -> None:
+        self._write(b"%s %d\n" % (self._token, next(self._renewals)))
+
+    def _is_ours(self, lock: bytes | None) -> bool:
+        return lock is not None and lock.startswith(self._token)

@@ -1,0 +1,264 @@
+"""The coordinator's TCP port: who is let in, and when a host's session is over.
+
+Each new connection is authenticated on a thread of its own. Whatever touches the core is then
+passed to the runtime's loop as a job.
+"""
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from coordinator.clusters import sources, versions
+from coordinator.logs import log
+from coordinator.runtime.loop import Runtime
+from workers.common import limits
+from workers.supervisor.route import FETCH_SECONDS
+from workers.wire.transport import admission, tcp
+from workers.wire.transport.admission import (
+    Attach,
+    Fetch,
+    Goodbye,
+    Join,
+    Note,
+    Resume,
+    Sources,
+    Welcome,
+)
+from workers.wire.transport.credentials import Credentials
+from workers.wire.transport.handshake import Acceptor, Channel, Refused
+from workers.wire.transport.link import Link
+
+# In practice this is never waited for, as an idle connection has room for a note.
+NOTE_SECONDS = 1.0
+
+
+@dataclass(eq=False)
+class HostSession:
+    """A host, from its `Join` until the core gives it up."""
+
+    ticket: bytes
+    label: str
+    keep_alive: Channel | None = None  # None after a reset, until the host resumes
+    host: int | None = None  # This is the core's id for it, once its supervisor has connected.
+    has_started: bool = False
+    # For each process that dials twice, the first connection while it waits for the second.
+    halves: dict[int | None, tuple[Attach, Link]] = field(default_factory=dict)
+
+
+class Listener:
+    """Owns the listening socket and the hosts' sessions."""
+
+    def __init__(self, address: tcp.Address, credentials: Credentials) -> None:
+        try:
+            self._socket = tcp.listen(address)
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise OSError(
+                error.errno,
+                f"cannot listen on {address}: {cause}. Choose a port that is free (0 picks one) "
+                "and an address of this machine.",
+            ) from None
+        self.address = tcp.Address(address.host, self._socket.getsockname()[1])
+        self.sessions: dict[bytes, HostSession] = {}  # The keys are their tickets.
+        self.labels_seen: set[str] = set()
+        self._credentials = credentials
+        self._acceptor = Acceptor(
+            self._socket, self._authenticate, lambda accepted: self._answer(*accepted)
+        )
+        # Every host gets the same sources, even if the files are edited meanwhile.
+        self._sent: dict[str, Sources] = {}
+        self._warned: set[str] = set()
+        self._lock = threading.Lock()  # It keeps `close` from missing a channel that is in transit.
+        # These are on their way to the loop. It is None once the listener has closed.
+        self._in_transit: set[Channel] | None = set()
+
+    def start(self, runtime: Runtime) -> None:
+        """A job for the loop."""
+        self._runtime = runtime
+        runtime.poller.watch(self._socket, self._acceptor.accept)
+
+    def end(self, session: HostSession, goodbye: Goodbye | None) -> None:
+        """A job for the loop. Without a goodbye, the host will dial again."""
+        if self.sessions.pop(session.ticket, None) is not None:
+            self._close_keep_alive(session, goodbye)
+            for _, link in session.halves.values():
+                link.close()
+
+    def dismiss(self, labels: list[str], count: int) -> dict[str, bool]:
+        """A job for the loop: let up to `count` of these hosts go, if they hold no process.
+
+        Returns their labels, and whether each had joined and so has been told.
+        """
+        sessions = {each.label: each for each in self.sessions.values()}
+        gone = dict.fromkeys([label for label in labels if label not in sessions][:count], False)
+        for session in (sessions[label] for label in labels if label in sessions):
+            if len(gone) < count and self._runtime.core.peers.dismiss_host(session.host or 0):
+                self.end(session, Goodbye())
+                gone[session.label] = True
+        return gone
+
+    def close(self) -> None:
+        self._socket.close()
+        self._acceptor.close_pending()
+        with self._lock:
+            in_transit, self._in_transit = self._in_transit, None
+        for channel in in_transit or ():
+            _hang_up(channel, Goodbye())
+        while self.sessions:
+            session = self.sessions.popitem()[1]
+            if session.keep_alive is not None:
+                _hang_up(session.keep_alive, Goodbye())
+            for _, link in session.halves.values():
+                link.close()
+
+    # On the acceptor's threads
+
+    def _authenticate(self, sock: socket.socket) -> tuple[Channel, Note]:
+        peer = sock.getpeername()[0]
+        try:
+            channel = tcp.accept(sock, self._credentials)
+            return channel, admission.receive(channel, Join, Resume, Attach, Fetch)
+        except Refused as error:
+            log.warning("connection_refused", peer=peer, cause=str(error))
+            raise
+
+    def _answer(self, channel: Channel, note: Note) -> None:
+        match note:
+            case Attach():
+                self._hand_over(channel, partial(self._attach, channel, note))
+            case Fetch(ticket, module):
+                found = self._sources(module) if ticket in self.sessions else Sources()
+                with channel.socket, suppress(OSError):
+                    channel.allow(FETCH_SECONDS)
+                    admission.send(channel, found)
+            case Resume(ticket):
+                self._hand_over(channel, partial(self._resume, channel, ticket))
+            case Join() if limits.is_near_limit(channel.socket.fileno()):
+                self._warn("files", f"Hosts are kept waiting: {limits.out_of_files()}.")
+                _hang_up(channel, None)
+            case Join():
+                self._check_versions(channel, note)
+
+    def _sources(self, module: str) -> Sources:
+        found = self._sent.get(module) or sources.sources(module)
+        return self._sent.setdefault(module, found) if found.files else found
+
+    def _check_versions(self, channel: Channel, join: Join) -> None:
+        ours = admission.versions()
+        if problem := versions.conflict(ours, join):
+            self._warn(problem, f"A host was turned away: {problem}")
+            _hang_up(channel, Goodbye(problem))
+            return
+        if found := versions.differences(ours, join.versions):
+            self._warn(found, f"Host {join.host} has {found}. Results and pickles may differ.")
+        self._hand_over(channel, partial(self._welcome, channel, join, sources.own_modules()))
+
+    def _warn(self, subject: str, text: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            self._runtime.call_soon(self._runtime.core.warn, text)
+
+    def _hand_over(self, channel: Channel, job: Callable[[], object]) -> None:
+        def take() -> None:
+            if self._in_transit is not None and not self._runtime.core.is_finished:
+                self._in_transit.remove(channel)
+                job()
+
+        with self._lock:
+            if self._in_transit is None:
+                _hang_up(channel, Goodbye())
+                return
+            self._in_transit.add(channel)
+        self._runtime.call_soon(take)
+
+    # Jobs for the loop
+
+    def _welcome(self, keep_alive: Channel, join: Join, own_modules: list[str]) -> None:
+        if (previous := self.sessions.get(join.previous)) is not None:
+            self.end(previous, None)
+            self._runtime.core.peers.give_up_host(previous.host or 0)
+        session = HostSession(os.urandom(16), join.label)
+        self.sessions[session.ticket] = session
+        self.labels_seen.add(session.label)
+        self._keep_open(session, keep_alive, own_modules)
+
+    def _resume(self, keep_alive: Channel, ticket: bytes) -> None:
+        if (session := self.sessions.get(ticket)) is None:
+            _hang_up(keep_alive, Goodbye())
+        else:
+            self._close_keep_alive(session, None)
+            self._keep_open(session, keep_alive, [])
+
+    def _keep_open(self, session: HostSession, keep_alive: Channel, own_modules: list[str]) -> None:
+        def on_break() -> None:
+            if session.keep_alive is keep_alive:
+                (self.end if session.host is None else self._close_keep_alive)(session, None)
+
+        session.keep_alive = keep_alive
+        # By its number, or the poller would close it before we could say goodbye.
+        self._runtime.poller.watch(keep_alive.socket.fileno(), on_break)
+        timeout = self._runtime.core.settings.heartbeat_timeout
+        try:
+            keep_alive.allow(NOTE_SECONDS)
+            welcome = Welcome(session.ticket, timeout, self.address.is_everywhere, own_modules)
+            admission.send(keep_alive, welcome)
+        except OSError:
+            on_break()
+
+    def _close_keep_alive(self, session: HostSession, goodbye: Goodbye | None) -> None:
+        keep_alive, session.keep_alive = session.keep_alive, None
+        if keep_alive is not None:
+            self._runtime.poller.unwatch(keep_alive.socket)
+            _hang_up(keep_alive, goodbye)
+
+    def _attach(self, channel: Channel, attach: Attach) -> None:
+        # Ids start afresh in each run, and only the ticket shows that this one is of ours.
+        session, connections = self.sessions.get(attach.ticket), self._runtime.connections
+        if session is None:
+            channel.socket.close()
+        elif not (links := _pair_up(session, attach, channel.link())):
+            return
+        elif attach.id is not None:
+            connections.add_process(attach.id, links, limits.is_near_limit(channel.socket.fileno()))
+        elif session.host is None:
+            on_join = partial(setattr, session, "has_started", True)
+            session.host = connections.add_host(links, partial(self._lost, session), on_join)
+        else:
+            connections.reconnect_host(session.host, links)
+
+    def _lost(self, session: HostSession) -> None:
+        if self._runtime.core.is_closed:
+            self.end(session, Goodbye())
+        elif session.has_started:
+            self.end(session, None)
+        else:  # If the host dialled again, it would only fail again.
+            problem = "this host failed before it was ready, most likely in importing `preload`"
+            self.end(
+                session, Goodbye(f"{problem}. See the coordinator's error, or the output above.")
+            )
+
+
+def _pair_up(session: HostSession, attach: Attach, link: Link) -> list[Link]:
+    """A process's links, control first, or none while its other connection has yet to come."""
+    if not attach.pair:
+        return [link]
+    earlier, other = session.halves.pop(attach.id, (None, None))
+    if earlier is not None and other is not None:
+        if earlier.pair == attach.pair:
+            return [other, link] if attach.is_bulk else [link, other]
+        other.close()
+    session.halves[attach.id] = attach, link
+    return []
+
+
+def _hang_up(channel: Channel, goodbye: Goodbye | None) -> None:
+    with channel.socket, suppress(OSError):
+        if goodbye is not None:
+            channel.allow(NOTE_SECONDS)
+            admission.send(channel, goodbye)
+        # A fork of the user's process may hold the socket open.
+        channel.socket.shutdown(socket.SHUT_RDWR)

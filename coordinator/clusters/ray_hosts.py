@@ -1,0 +1,218 @@
+"""Keeping one Ray actor for each host that the run should have."""
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from coordinator.clusters.base import HostProvider
+from coordinator.clusters.listener import Listener
+from coordinator.extras import require
+from coordinator.runtime.loop import Runtime
+from workers.wire.transport.credentials import TLS, TOKEN, TOKEN_FILE, Credentials
+from workers.wire.transport.tcp import Address
+
+LOOK_SECONDS = 0.1
+RETRY_SECONDS = 5.0  # This pause follows a host's own failure, but not the loss of its node.
+CALL_SECONDS = 60  # A host tries this long to reach us. We are listening before it starts.
+EXIT_SECONDS = 10.0  # Hosts get this long to end by themselves, before Ray kills them.
+TAIL_BYTES = 2000
+
+
+class RayHosts(HostProvider):
+    """Any call to Ray may block, so a thread of its own, the keeper, makes them all."""
+
+    def __init__(
+        self,
+        address: str,
+        per_worker: dict[str, float],
+        per_server: Mapping[str, float] | None,
+        port: int,
+        tls: str | os.PathLike[str] | None,
+    ) -> None:
+        self._ray_address, self._port = address, port
+        self._per_worker, self._per_server = per_worker, per_server
+        self._token = secrets.token_hex(32)
+        self._credentials = Credentials(self._token, tls=tls)
+        self._is_open = False
+
+    def open(self, workers: int | None) -> None:
+        if self._is_open:
+            raise RuntimeError("this cluster serves another coordinator; make one for each")
+        self._ray = ray = _import_ray()
+        self._owns_connection = not ray.is_initialized()
+        if self._owns_connection:
+            _connect(ray, self._ray_address)
+        try:
+            address = Address(ray.util.get_node_ip_address(), self._port)
+            self._listener = Listener(address, self._credentials)
+        except BaseException:
+            self._disconnect()
+            raise
+        self._workers = workers
+        self._actors: dict[str, _Actor] = {}  # The keys are labels. Only the keeper uses this.
+        self._actor_class = ray.remote(CoordinatorHost)
+        self._retry_at = 0.0
+        self._closing = threading.Event()
+        self._keeper = threading.Thread(target=self._keep, name="coordinator-ray", daemon=True)
+        self._is_open = True
+
+    async def serve(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        if gpus := runtime.connections.configure.gpus_per_worker:
+            self._per_worker.setdefault("GPU", gpus)
+        runtime.call(self._listener.start, runtime)
+        self._keeper.start()
+
+    def resize(self, workers: int) -> None:
+        self._workers = workers
+
+    async def close(self) -> None:
+        import anyio
+
+        self._listener.close()
+        self._closing.set()
+        with anyio.move_on_after(2 * EXIT_SECONDS):  # Ray itself may be gone
+            while self._keeper.is_alive():
+                await anyio.sleep(0.01)
+        self._is_open = False
+
+    # On the keeper's thread
+
+    def _keep(self) -> None:
+        try:
+            total = self._ray.cluster_resources()
+            fits = [int(total.get(name, 0) / each) for name, each in self._per_worker.items()]
+            # There is at least one, so that an autoscaler sees the demand.
+            fitting = max(min(fits, default=1), 1)
+            while True:
+                self._reap()
+                if not self._runtime.core.is_closed:
+                    self._staff("server", self._runtime.core.settings.servers)
+                    self._staff("worker", fitting if self._workers is None else self._workers)
+                if self._closing.wait(LOOK_SECONDS):
+                    break
+        except Exception as error:
+            self._fail(f"Ray can no longer place hosts: {type(error).__name__}: {error}")
+            self._closing.wait()  # The hosts that we have may go on working.
+        try:
+            self._release()
+        finally:
+            self._disconnect()
+
+    def _reap(self) -> None:
+        ray = self._ray
+        labels = {actor.outcome: label for label, actor in self._actors.items()}
+        for outcome in ray.wait(list(labels), num_returns=len(labels), timeout=0)[0]:
+            ray.kill(self._actors.pop(labels[outcome]).handle)
+            try:
+                problem = ray.get(outcome)
+            except ray.exceptions.RayActorError as error:
+                # Being lost is routine. Failing before it could run is not.
+                problem = str(error) if getattr(error, "actor_init_failed", False) else None
+            except ray.exceptions.RayError as error:
+                problem = str(error)
+            if problem:
+                self._retry_at = time.monotonic() + RETRY_SECONDS
+                self._fail(f"a host that Ray placed has failed: {problem}")
+
+    def _staff(self, command: str, count: int) -> None:
+        if command == "server" and not self._per_server:
+            count = 1  # One host holds any number of servers.
+        labels = [label for label, actor in self._actors.items() if actor.command == command]
+        if len(labels) > count:
+            self._shrink(labels, len(labels) - count)
+        elif time.monotonic() >= self._retry_at:
+            for _ in range(count - len(labels)):
+                self._place(command)
+
+    def _place(self, command: str) -> None:
+        ray, label, tls = self._ray, secrets.token_hex(8), self._credentials.tls
+        arguments = [command, f"--connect={self._listener.address}", f"--label={label}"]
+        arguments += [f"--timeout={CALL_SECONDS}", *([f"--tls={tls.folder}"] if tls else [])]
+        if command == "worker":
+            arguments += ["--workers=1", "--no-servers"]
+            options = _options(self._per_worker)
+        elif self._per_server:
+            options = _options(self._per_server)
+        else:
+            here = ray.get_runtime_context().get_node_id()
+            pin = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(here, soft=False)
+            options = {"num_cpus": 0, "scheduling_strategy": pin}
+        handle = self._actor_class.options(**options).remote()
+        # As an argument, the token shows in neither a command line nor Ray's dashboard.
+        self._actors[label] = _Actor(command, handle, handle.run.remote(arguments, self._token))
+
+    def _shrink(self, labels: list[str], surplus: int) -> None:
+        spare = self._runtime.call(self._listener.dismiss, labels, surplus)
+        for label, had_joined in spare.items():
+            if had_joined:
+                self._actors[label].command = None  # It cleans up and ends, and is then reaped.
+            else:
+                self._ray.kill(self._actors.pop(label).handle)
+
+    def _release(self) -> None:
+        joined = self._listener.labels_seen
+        ending = [actor.outcome for label, actor in self._actors.items() if label in joined]
+        self._ray.wait(ending, num_returns=len(ending), timeout=EXIT_SECONDS)
+        while self._actors:
+            self._ray.kill(self._actors.popitem()[1].handle)
+
+    def _fail(self, problem: str) -> None:
+        self._runtime.call_soon(self._runtime.core.fail_start, problem, is_fatal=False)
+
+    def _disconnect(self) -> None:
+        if self._owns_connection:
+            self._ray.shutdown()
+
+
+@dataclass
+class _Actor:
+    command: str | None  # None once it is dismissed
+    handle: Any
+    outcome: Any
+
+
+class CoordinatorHost:
+    """The actor. Its child inherits the GPUs and the thread limit that Ray has assigned."""
+
+    def run(self, arguments: list[str], token: str) -> str | None:
+        """Returns the end of the host's stderr if it fails."""
+        env = {name: value for name, value in os.environ.items() if name not in (TOKEN_FILE, TLS)}
+        command = [sys.executable, "-m", "coordinator", *arguments, f"--parent={os.getpid()}"]
+        with tempfile.TemporaryFile() as errors:
+            code = subprocess.call(command, env=env | {TOKEN: token}, stderr=errors)
+            errors.seek(max(errors.tell() - TAIL_BYTES, 0))
+            stderr_tail = errors.read().decode(errors="replace").strip()
+        return f"on {socket.gethostname()}: {stderr_tail}" if code > 0 else None
+
+
+def _import_ray() -> Any:
+    require("ray", "RayCluster", "ray")
+    import ray
+    import ray.util.scheduling_strategies
+
+    return ray
+
+
+def _connect(ray: Any, address: str) -> None:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address)
+    finally:
+        if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray puts in its own
+            signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def _options(resources: Mapping[str, float]) -> dict[str, Any]:
+    custom = dict(resources)
+    cpus, gpus, memory = custom.pop("CPU", 0), custom.pop("GPU", 0), custom.pop("memory", None)
+    return {"num_cpus": cpus, "num_gpus": gpus, "memory": memory, "resources": custom}

@@ -1,0 +1,86 @@
+"""What the core knows about one host, one slot and one worker."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from coordinator.core.closure import Closure
+from coordinator.core.effects import Pending
+from coordinator.core.timers import NO_TIMER, Timer
+from workers.wire.protocol.base import Failure
+from workers.wire.protocol.supervisor import Offer
+
+
+@dataclass(eq=False, slots=True)
+class Host:
+    id: int
+    offer: Offer
+    last_heard: float
+    silence: Timer = NO_TIMER
+    is_leaving: bool = False
+    is_set_aside: bool = False  # Workers fail to start there, so it is given no more.
+    workers: dict[int, "Worker"] = field(default_factory=dict)
+    free_ranks: list[int] = field(default_factory=list)  # A heap of local ranks to use again.
+    processes: set[int] = field(default_factory=set)  # Each stays until its last output has come.
+    versions: dict[int, int] = field(default_factory=dict)  # Of the shared values that it has.
+    lacks: set[int] = field(default_factory=set)  # Shared values that it needs before any worker.
+    requests: dict[int, Pending] = field(default_factory=dict)
+
+    @property
+    def takes_workers(self) -> bool:
+        return self.offer.workers != 0 and not (self.is_leaving or self.is_set_aside)
+
+    @property
+    def has_room(self) -> bool:
+        is_full = len(self.workers) == self.offer.workers
+        return self.takes_workers and not (is_full or self.lacks)
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One of the workers that the user has asked for. It outlives each process that fills it."""
+
+    index: int
+    worker: "Worker | None" = None
+    restarts: int = -1
+    failed_starts: int = 0
+    backoff: Timer = NO_TIMER
+    has_given_up: bool = False
+    env: dict[str, str] | None = None  # What the user's `env` function gave for its next worker.
+    awaits_env: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    id: int
+    slot: Slot
+    host: Host
+    local_rank: int
+    pid: int | None = None
+    is_connected: bool = False
+    preparing: int = 1  # How many `Prepared` messages it still owes.
+    was_ready: bool = False
+    is_retiring: bool = False  # It finishes what it has, and is then told to stop.
+    is_doomed: bool = False  # It has been told to stop, or is being killed.
+    outstayed_grace: bool = False
+    start_failure: Failure | None = None
+    refusal: str | None = None  # Why the runtime would not take its connection.
+    kill_timer: Timer = NO_TIMER
+
+    # Its current batch. The first `finished` closures are done with, and `closures` has the rest.
+    is_busy: bool = False
+    batch: int = 0
+    finished: int = 0
+    closures: list[Closure] = field(default_factory=list)
+    timeout_timer: Timer = NO_TIMER
+
+    @property
+    def state(self) -> str:
+        if self.is_retiring or self.is_doomed:
+            return "stopping"
+        return "busy" if self.is_busy else "starting" if self.preparing else "idle"
+
+    def describe(self) -> dict[str, Any]:
+        return {"worker": self.slot.index, "pid": self.pid, "host": self.host.offer.host}
+
+    def __str__(self) -> str:
+        return f"worker {self.slot.index} (pid {self.pid} on {self.host.offer.host})"

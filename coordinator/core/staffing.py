@@ -1,0 +1,252 @@
+"""Which workers should exist, on which hosts, and what to do when they fail to start.
+
+The user asks for a number of *slots*. Each holds one worker at a time. When that worker is lost,
+its replacement gets the slot's index and a new id.
+"""
+
+import heapq
+from collections.abc import Iterator
+from functools import partial
+from logging import WARNING
+from typing import Generic, TypeVar
+
+from coordinator.core.closure import FAILED
+from coordinator.core.effects import Effects, Topic
+from coordinator.core.fleet import Fleet
+from coordinator.core.queue import ClosureQueue, Phase
+from coordinator.core.records import Host, Slot, Worker
+from coordinator.core.settings import Settings
+from coordinator.core.timers import Timers
+from workers.common.errors import WorkerStartError
+from workers.wire.protocol.base import Failure
+from workers.wire.protocol.supervisor import Spawn
+from workers.wire.serialization import failures
+
+T = TypeVar("T", int, tuple[int, int])
+
+START_TRIES = 5  # In a row, for one slot.
+FIRST_BACKOFF = 0.1  # The pause before a second try. It doubles each time.
+
+
+class Staffing:
+    """Owns the hosts and the slots, and fills each vacant slot on the emptiest host."""
+
+    def __init__(
+        self,
+        effects: Effects,
+        timers: Timers,
+        settings: Settings,
+        ids: Iterator[int],
+        fleet: Fleet,
+        queue: ClosureQueue,
+    ) -> None:
+        self.hosts: dict[int, Host] = {}
+        self.target = settings.workers
+        self.workers_lost = 0
+        self._effects = effects
+        self._timers = timers
+        self._has_env_function = settings.has_env_function
+        self._ids = ids
+        self._fleet = fleet
+        self._queue = queue
+        self._slots: list[Slot] = []
+        self._capacity = 0  # Of all the hosts together.
+        self._set_aside: list[Host] = []
+        self._unlaunched: set[int] = set()
+        self._needs_filling = True
+        # Either may have entries that no longer hold. Those are passed over when they come up.
+        self._vacant: _Heap[int] = _Heap()
+        self._roomy: _Heap[tuple[int, int]] = _Heap()  # A number of workers, and a host's id.
+
+    @property
+    def size(self) -> int:
+        """How many workers there should be."""
+        if self.target is not None:
+            return self.target
+        unusable = sum((host.offer.workers or 0) - len(host.workers) for host in self._set_aside)
+        return self._capacity - unusable
+
+    @property
+    def is_launched(self) -> bool:
+        return bool(self.hosts) and len(self._fleet.workers) >= self.size and not self._unlaunched
+
+    # Hosts
+
+    def add_host(self, host: Host) -> None:
+        self.hosts[host.id], host.is_set_aside = host, False
+        self._capacity += host.offer.workers or 0
+        self.consider(host)
+
+    def remove_host(self, host: Host) -> None:
+        del self.hosts[host.id]
+        self._capacity -= host.offer.workers or 0
+        if host in self._set_aside:
+            self._set_aside.remove(host)
+        self._effects.changed.append(Topic.FLEET)
+
+    def consider(self, host: Host) -> None:
+        """The host may have room for another worker now."""
+        self._roomy.push((len(host.workers), host.id))
+        self._needs_filling = True
+
+    def cannot_use(self, host: Host, problem: str, cause: Failure | None) -> None:
+        """Workers do not start on this host. That is an error only if there is no other host."""
+        if not any(other.takes_workers for other in self.hosts.values() if other is not host):
+            self._give_up(problem, cause)
+            return
+        host.is_set_aside = True
+        if host.id in self.hosts:
+            self._set_aside.append(host)
+        self._effects.warn(f"host {host.offer.host} is set aside, and the others go on: {problem}")
+        for slot in self._slots:
+            if slot.worker is None or slot.worker.host is host:
+                slot.failed_starts = 0
+                slot.backoff.stop()
+                self._vacate(slot)
+
+    # Slots
+
+    def resize(self, target: int) -> None:
+        self.target = target
+        self.try_again()
+        for slot in self._slots[target:]:
+            if slot.worker is not None:
+                self._fleet.retire(slot.worker)
+
+    def try_again(self) -> None:
+        """Give the hosts and slots that had been given up another chance."""
+        self._needs_filling = True
+        while self._set_aside:
+            (host := self._set_aside.pop()).is_set_aside = False
+            self.consider(host)
+        for slot in self._slots:
+            if slot.has_given_up:
+                slot.has_given_up, slot.failed_starts = False, 0
+                self._vacate(slot)
+
+    def fill(self) -> None:
+        if not self._needs_filling:
+            return
+        size = self.size
+        for index in range(len(self._slots), size):
+            self._slots.append(Slot(index))
+            self._vacant.push(index)
+        while self._vacant and self._vacant.first < size and (host := self._emptiest_host()):
+            slot = self._slots[self._vacant.pop()]
+            if slot.worker or slot.has_given_up or slot.backoff.is_running or slot.awaits_env:
+                continue
+            if slot.env is not None or not self._has_env_function:
+                self._spawn(slot, host, size)
+            else:
+                slot.awaits_env = True
+                self._effects.env_requests.append((slot.index, slot.restarts + 1))
+        self._needs_filling = False
+        self._effects.changed.append(Topic.FLEET)
+
+    def set_env(self, index: int, env: dict[str, str] | Failure) -> None:
+        slot = self._slots[index]
+        slot.awaits_env = False
+        if not isinstance(env, Failure):
+            slot.env = env
+            self._vacate(slot)
+        elif not slot.has_given_up:
+            self._give_up(f"`env` failed with {failures.summary(env)}", env)
+
+    def fail(self, problem: str, cause: Failure | None = None) -> None:
+        """Fail all queued work with `WorkerStartError`."""
+        if self._queue.phase not in (Phase.CLOSING, Phase.CLOSED):
+            failure = failures.capture(WorkerStartError(problem))
+            failure.cause = cause
+            self._queue.cancel_all(failure, queued_become=FAILED)
+
+    # Workers
+
+    def launched(self, worker: Worker, pid: int) -> None:
+        worker.pid = pid
+        self._unlaunched.discard(worker.id)
+        if not self._unlaunched:
+            self._effects.changed.append(Topic.FLEET)
+
+    def remove(self, worker: Worker, cause: str, evicted: bool) -> None:
+        """The worker is gone, or is out of reach for good."""
+        slot, host = worker.slot, worker.host
+        self._fleet.remove(worker)
+        self._unlaunched.discard(worker.id)
+        del host.workers[worker.id]
+        heapq.heappush(host.free_ranks, worker.local_rank)
+        slot.worker = None
+        self._vacate(slot)
+        self.consider(host)
+        if worker.is_retiring and not worker.closures:
+            self._effects.log("worker_stopped", **worker.describe())
+            return
+        cause = worker.refusal or cause
+        if worker.start_failure is not None:
+            cause = f"failed in `setup` with {failures.summary(worker.start_failure)}"
+        self.workers_lost += 1
+        self._effects.log("worker_lost", WARNING, **worker.describe(), cause=cause)
+        is_excused = evicted or slot.has_given_up or host.is_set_aside
+        if worker.preparing and not (worker.is_busy or is_excused):
+            pause = FIRST_BACKOFF * 2**slot.failed_starts
+            slot.backoff = self._timers.after(pause, partial(self._vacate, slot))
+            slot.failed_starts += 1
+            if slot.failed_starts >= START_TRIES:
+                problem = f"{worker} failed to start {START_TRIES} times in a row. It last {cause}"
+                self.cannot_use(host, problem, worker.start_failure)
+
+    def _vacate(self, slot: Slot) -> None:
+        self._vacant.push(slot.index)
+        self._needs_filling = True
+
+    def _emptiest_host(self) -> Host | None:
+        while self._roomy:
+            workers, id = self._roomy.first
+            if (host := self.hosts.get(id)) and host.has_room and len(host.workers) == workers:
+                return host
+            self._roomy.pop()
+        return None
+
+    def _spawn(self, slot: Slot, host: Host, size: int) -> None:
+        env, slot.env = slot.env or {}, None
+        slot.restarts += 1
+        rank = heapq.heappop(host.free_ranks) if host.free_ranks else len(host.workers)
+        slot.worker = worker = Worker(next(self._ids), slot, host, rank)
+        self._fleet.workers[worker.id] = host.workers[worker.id] = worker
+        self._unlaunched.add(worker.id)
+        host.processes.add(worker.id)
+        self.consider(host)
+        self._effects.send(
+            host.id, Spawn(worker.id, False, env, size, rank, f"worker {slot.index}")
+        )
+
+    def _give_up(self, problem: str, cause: Failure | None) -> None:
+        # The workers that are still starting most likely share the cause, so one error will do.
+        for slot in self._slots:
+            if slot.worker is None or slot.worker.preparing:
+                slot.has_given_up = True
+                slot.backoff.stop()
+        self.fail(problem, cause)
+
+
+class _Heap(Generic[T]):
+    """A heap that holds each item at most once."""
+
+    def __init__(self) -> None:
+        self._heap: list[T] = []
+        self._items: set[T] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._heap)
+
+    @property
+    def first(self) -> T:
+        return self._heap[0]
+
+    def push(self, item: T) -> None:
+        if item not in self._items:
+            self._items.add(item)
+            heapq.heappush(self._heap, item)
+
+    def pop(self) -> T:
+        self._items.remove(self._heap[0])
+        return heapq.heappop(self._heap)

@@ -1,0 +1,433 @@
+"""The core as a whole: commands and messages go in, `advance` follows, and effects come out."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from coordinator.core.backlog import Backlog
+from coordinator.core.barriers import Barrier, Barriers
+from coordinator.core.batches import Batches
+from coordinator.core.closure import CANCELLED, Closure
+from coordinator.core.datasets import Datasets
+from coordinator.core.dispatch import Dispatcher
+from coordinator.core.effects import Effects, Pending, Topic
+from coordinator.core.fleet import Fleet
+from coordinator.core.losses import Losses
+from coordinator.core.peers import PeerEvents
+from coordinator.core.placements.any_worker import AnyWorker, Scheduler
+from coordinator.core.placements.gangs import Gang
+from coordinator.core.placements.partial_runs import PartialRunState
+from coordinator.core.placements.shards import ShardRequest
+from coordinator.core.queue import ClosureQueue, Phase
+from coordinator.core.resources import Resources
+from coordinator.core.servers import Ask, Servers
+from coordinator.core.settings import Settings
+from coordinator.core.staffing import Staffing
+from coordinator.core.statistics import Statistics, snapshot
+from coordinator.core.timers import Timers
+from coordinator.core.watchdog import Watchdog
+from workers.wire.protocol.base import Failure, Payload
+from workers.wire.protocol.supervisor import Diagnose, DumpStack
+from workers.wire.protocol.worker import Signature
+
+_SETTLING = (Phase.WINDING_DOWN, Phase.DRAINING, Phase.CLOSING)
+
+
+class CoordinatorState:
+    """Owns every part of the core, and shows none of them.
+
+    Its methods are the commands and queries that the rest of the library may use. Messages come in
+    by `peers`. The runtime holds its lock around each call, and calls `advance` afterwards.
+    """
+
+    def __init__(
+        self, settings: Settings, wants_detail: Callable[[], bool] = lambda: False
+    ) -> None:
+        self.settings = settings
+        self.effects = effects = Effects(wants_detail)
+        self.is_closed = False  # Whether closing has begun.
+        self.is_finished = False  # Whether it has ended.
+
+        ids = itertools.count(1)
+        self._timers = timers = Timers()
+        self._backlog = Backlog(settings.max_queued, settings.max_queued_bytes)
+        self._barriers = Barriers(effects)
+        self._queue = queue = ClosureQueue(effects, self._backlog, self._barriers)
+        self._fleet = fleet = Fleet(effects, timers, settings)
+        self._batches = Batches(effects, settings, queue, fleet)
+        self._scheduler = scheduler = Scheduler(
+            effects, timers, queue, self._backlog, self._barriers, fleet, self._batches
+        )
+        self._staffing = staffing = Staffing(effects, timers, settings, ids, fleet, queue)
+        self._servers = servers = Servers(scheduler, settings, ids, staffing)
+        self._resources = Resources(effects, fleet, staffing, servers)
+        self._dispatcher = dispatcher = Dispatcher(scheduler)
+        self._losses = Losses(scheduler, staffing, servers, dispatcher)
+        self._watchdog = Watchdog(scheduler, settings, staffing)
+        self.peers = PeerEvents(
+            scheduler, settings, ids, staffing, servers, self._resources, dispatcher, self._losses
+        )
+        self._datasets = Datasets()
+        self._any_worker = AnyWorker(scheduler)
+        self._held_back: dict[Closure, None] = {}  # Gang members that have ended before the rest.
+        self._open_runs: set[PartialRunState] = set()
+        self._checkpointer: object = None  # The save or restore whose turn it is.
+        self._fenced_generation = self._generation_fence = 0
+
+    # Time
+
+    @property
+    def deadline(self) -> float:
+        """When `advance` must next be called, if nothing happens before."""
+        return self._timers.next_deadline
+
+    def set_time(self, now: float) -> None:
+        """`now` leaves out the time for which this process was paused, as it heard nobody then."""
+        self._timers.now = now
+
+    def advance(self, has_listened: bool = True) -> None:
+        """Draw every conclusion that the commands and messages so far allow.
+
+        Timers fire only if the caller `has_listened`, since an answer may be waiting unread.
+        """
+        if self.is_finished:
+            return
+        if has_listened:
+            self._timers.fire()
+        self._losses.resolve()
+        self._staffing.fill()
+        self._dispatcher.dispatch()
+        if self._queue.phase in _SETTLING:
+            self._drain()
+        if self.effects.settled and self._servers.by_id:
+            self._servers.release(self.effects.settled)
+        if self.is_closed and not self._fleet.workers:
+            self._servers.close()
+            if not any(host.processes for host in self._staffing.hosts.values()):
+                self.abandon()
+
+    def _drain(self) -> None:
+        """Steps 2 and 3 of the protocol in `queue`."""
+        queue = self._queue
+        if queue.phase is Phase.WINDING_DOWN:
+            if self._backlog.count or queue.inflight:
+                return
+            queue.cancel_all()
+        if queue.generation != self._fenced_generation:
+            self._fenced_generation = queue.generation
+            self._batches.interrupt_all()
+            self._generation_fence = self._servers.fence()
+        if queue.has_drained and self._servers.have_confirmed(self._generation_fence):
+            queue.finish_draining()
+
+    # Closures
+
+    def submit(self, closure: Closure) -> bool:
+        """Returns false, with nothing queued, if there is no room or an error is unreported."""
+        if closure.datasets:
+            closure.placement = ShardRequest(
+                self._scheduler, self._datasets.group(closure.datasets)
+            )
+        else:
+            closure.placement = self._any_worker
+        return self._queue.put(closure, closure.options.needs_room)
+
+    def start_at_once(self, closure: Closure) -> bool:
+        """Send off a closure that has just been submitted, if that changes nothing else."""
+        if self._backlog.count != 1 or closure.datasets or closure.is_settled:
+            return False
+        self._dispatcher.dispatch()
+        return True
+
+    def withdraw(self, closure: Closure) -> None:
+        """Undo a `submit` or `start_at_once` that an exception, such as Ctrl-C, has broken into."""
+        for worker in self._fleet.workers.values():
+            if closure in worker.closures:
+                worker.closures, worker.is_connected = [], False
+                self.effects.hang_up(worker.id)  # It may have been sent half a message.
+                self._fleet.kill(worker, "was killed because a send to it was interrupted")
+        closure.state = CANCELLED
+        self.effects.settled.append(closure)
+        self._backlog.recount()
+        self._queue.recount(self._attempts())
+
+    def submit_gang(self, members: Sequence[Closure], has_rendezvous: bool) -> bool:
+        """Queue all the members or none. There need be room only for the first."""
+        if not self.accepts(members[0].size):
+            return False
+        limit = self.settings.start_timeout
+        gang = Gang(
+            self._scheduler, self._staffing, members, has_rendezvous, limit, self._held_back
+        )
+        is_cancelled = any(member.is_stopping for member in members)
+        for member in members:
+            member.is_stopping = False
+            self._queue.put(member, needs_room=False)
+        if is_cancelled:
+            gang.cancel()
+        return True
+
+    def open_partial_run(self, closure: Closure, signature: Signature) -> PartialRunState | None:
+        if not self.accepts(closure.size):
+            return None
+        closure.placement = run = PartialRunState(
+            self._scheduler, closure, signature, self._open_runs
+        )
+        self._open_runs.add(run)
+        self._queue.put(closure)
+        self._barriers.exempt(closure)
+        return run
+
+    def close_partial_runs(self) -> None:
+        for run in list(self._open_runs):
+            run.close()
+
+    def cancel(self, closures: Sequence[Closure]) -> None:
+        for closure in closures:
+            self._dispatcher.cancel(closure)
+
+    def add_barrier(self) -> Barrier:
+        unsettled = self._backlog.count + self._queue.inflight + self._queue.draining
+        return self._barriers.add(self._queue.totals.scheduled, unsettled)
+
+    # Generations
+
+    def cancel_all(self) -> int:
+        """Returns the new generation."""
+        self._queue.cancel_all()
+        return self._queue.generation
+
+    def manager_cancelled(self) -> None:
+        self._queue.manager_cancelled()
+
+    def report_error(self, since: int, only: Failure | None = None) -> Failure | None:
+        """As `ClosureQueue.report_error`. With `only`, any other error stays unreported."""
+        return self._queue.report_error(since) if only in (None, self._queue.error) else None
+
+    # Workers
+
+    def resize(self, workers: int) -> None:
+        if not self.is_closed:
+            self._staffing.resize(workers)
+
+    def set_env(self, index: int, env: dict[str, str] | Failure) -> None:
+        self._staffing.set_env(index, env)
+
+    def fail_start(self, problem: str, *, is_fatal: bool = True) -> None:
+        """The cluster cannot bring hosts. Unless `is_fatal`, workers that exist may carry on."""
+        if is_fatal or (self._backlog.count and not self._fleet.workers):
+            self._staffing.fail(problem)
+        elif not self.is_closed:
+            self.effects.warn(problem)
+
+    def warn(self, text: str) -> None:
+        self.effects.warn(text)
+
+    def diagnose(self, seconds: float, probes: dict[str, bytes]) -> list[tuple[str, Pending]]:
+        hosts, ask = self._staffing.hosts.values(), self.peers.ask_host
+        return [(host.offer.host, ask(host, Diagnose(0, seconds, probes))) for host in hosts]
+
+    def dump_stack(self, index: int) -> list[Pending]:
+        workers = [each for each in self._fleet.workers.values() if each.slot.index == index]
+        return [self.peers.ask_host(each.host, DumpStack(0, each.id)) for each in workers]
+
+    # What handles stand for
+
+    def install(self, handle: int, description: Payload) -> None:
+        self._resources.install(handle, description)
+
+    def share(self, handle: int, value: Payload) -> int:
+        return self._resources.share(handle, value)
+
+    def add_dataset(self, handle: int, shards: int, seed: int) -> None:
+        self._datasets.add(handle, shards, seed)
+
+    def next_epoch(self, handles: Iterable[int]) -> None:
+        for handle in handles:
+            self._datasets.by_handle[handle].next_epoch()
+
+    def forget(self, handle: int) -> None:
+        self._resources.forget(handle)
+        self._datasets.forget(handle)
+
+    def ask_servers(self, asks: Sequence[Ask]) -> list[Pending]:
+        return [self._servers.ask(index, request) for index, request in asks]
+
+    def notify_servers(self, asks: Sequence[Ask]) -> None:
+        for index, request in asks:
+            self._servers.notify(index, request)
+
+    # Checkpoints
+
+    def hold(self, owner: object) -> Barrier | None:
+        """Keep later closures from starting, and return a barrier for the earlier ones.
+
+        Returns None if another save or restore has its turn.
+        """
+        if self._checkpointer is not None:
+            return None
+        self._checkpointer = owner
+        self._backlog.hold_from(self._queue.totals.scheduled)
+        return self.add_barrier()
+
+    def release_hold(self, owner: object, *, keeps_turn: bool = False) -> None:
+        if self._checkpointer is owner:
+            self._checkpointer = owner if keeps_turn else None
+            self._backlog.hold_from(math.inf)
+            self.effects.changed.append(Topic.HOLD)
+
+    def capture(self, asks: Sequence[Ask]) -> tuple[dict[int, dict[str, Any]], list[Pending]]:
+        """The datasets' positions, and requests for the objects' state, from one moment."""
+        positions = {handle: each.save() for handle, each in self._datasets.by_handle.items()}
+        return positions, self.ask_servers(asks)
+
+    def restore(
+        self, checkpoint: int, positions: dict[int, dict[str, Any]], asks: Sequence[Ask]
+    ) -> list[Pending]:
+        """This is one command, so that a Ctrl-C cannot leave the data behind the objects."""
+        for handle in positions.keys() & self._datasets.by_handle.keys():
+            self._datasets.by_handle[handle].load(positions[handle])
+        self._batches.resume_from(checkpoint)
+        return self.ask_servers(asks)
+
+    # The end
+
+    def close(self) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self._queue.close()
+            self._staffing.resize(0)
+            # It allows one grace for closures, one for `per_worker` clean-up, and a silent host.
+            limit = 2 * self.settings.grace + self.settings.heartbeat_timeout
+            self._timers.after(limit, self.abandon)
+
+    def abandon(self) -> None:
+        """Finish now. The runtime hangs up on every host, which then kills what it has."""
+        self.close()
+        for closure in self._attempts():
+            if not closure.is_settled:
+                self._queue.mark_cancelled(closure)
+        self._servers.close()
+        for worker in self._fleet.workers.values():
+            worker.closures = []
+        fleet, hosts = self._fleet, self._staffing.hosts
+        for part in (
+            fleet.workers,
+            fleet.idle,
+            hosts,
+            self._resources,
+            self._losses,
+            self._held_back,
+        ):
+            part.clear()
+        self._timers.clear()
+        if self._queue.phase is Phase.CLOSING:
+            self._queue.manager_cancelled()
+            self._queue.finish_draining()
+        self.is_finished = True
+
+    # Queries. The properties read one value, so they need no lock.
+
+    @property
+    def phase(self) -> Phase:
+        return self._queue.phase
+
+    @property
+    def generation(self) -> int:
+        return self._queue.generation
+
+    @property
+    def error(self) -> Failure | None:
+        return self._queue.error
+
+    @property
+    def errors_reported(self) -> int:
+        return self._queue.totals.errors_reported
+
+    @property
+    def is_draining(self) -> bool:
+        """Whether an error or a cancel-all is still stopping closures."""
+        return self._queue.phase in _SETTLING
+
+    @property
+    def queued(self) -> int:
+        return self._backlog.count
+
+    @property
+    def inflight(self) -> int:
+        return self._queue.inflight
+
+    @property
+    def free_places(self) -> float:
+        return self._backlog.free_places
+
+    @property
+    def worker_count(self) -> int:
+        return len(self._fleet.workers)
+
+    @property
+    def has_idle_worker(self) -> bool:
+        return bool(self._fleet.idle)
+
+    @property
+    def target_workers(self) -> int | None:
+        return self._staffing.target
+
+    @property
+    def is_held(self) -> bool:
+        return self._checkpointer is not None
+
+    @property
+    def has_open_partial_run(self) -> bool:
+        return bool(self._open_runs)
+
+    @property
+    def needs_hosts(self) -> bool:
+        return bool(self._backlog.count or self._servers.by_id)
+
+    def accepts(self, size: int) -> bool:
+        return self._queue.phase is Phase.ACCEPTING and self._backlog.has_room(size)
+
+    def is_done(self) -> bool:
+        return self._queue.phase is Phase.ACCEPTING and not (self.queued or self.inflight)
+
+    def is_launched(self) -> bool:
+        return self._staffing.is_launched
+
+    def planned_workers(self) -> int:
+        return self._staffing.size
+
+    def is_shared(self, handle: int, version: int) -> bool:
+        return self._resources.is_everywhere(handle, version)
+
+    def epoch(self, handle: int) -> int:
+        return self._datasets.by_handle[handle].epoch
+
+    def shard_count(self, handle: int) -> int:
+        return len(self._datasets.by_handle[handle].shards)
+
+    def has_read_all(self, handles: tuple[int, ...]) -> bool:
+        return self._datasets.has_ended(handles)
+
+    def statistics(self) -> Statistics:
+        return snapshot(self._scheduler, self._servers, self._staffing.workers_lost)
+
+    def process_ids(self) -> dict[str, int]:
+        """The ids of the live processes, by names such as "worker 0" and "server 1"."""
+        workers = {f"worker {each.slot.index}": id for id, each in self._fleet.workers.items()}
+        return workers | {f"server {each.index}": id for id, each in self._servers.by_id.items()}
+
+    def batch_of(self, peer: int) -> tuple[int, list[Closure]] | None:
+        """A worker's index, and the closures of its batch that have yet to finish."""
+        worker = self._fleet.workers.get(peer)
+        return None if worker is None else (worker.slot.index, worker.closures.copy())
+
+    def running(self) -> dict[int, Closure]:
+        """The closure that each busy worker is running, by the worker's index."""
+        workers = self._fleet.workers.values()
+        return {each.slot.index: each.closures[0] for each in workers if each.closures}
+
+    def _attempts(self) -> list[Closure]:
+        running = [each for worker in self._fleet.workers.values() for each in worker.closures]
+        return [*running, *self._losses.attempts(), *self._held_back]

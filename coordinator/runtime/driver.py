@@ -1,0 +1,17 @@
+"""The clock and the poller that the runtime's loop runs on. The simulator has its own."""
+
+from workers.wire.transport.poller import Poller
+
+
+class Driver:
+    is_virtual = False  # Virtual time would race ahead of a real thread, so none is used with it.
+
+    def poller(self) -> Poller:
+        return Poller()
+
+    async def wait(self, poller: Poller, deadline: float) -> None:
+        """Wait until the poller has a job, or until `deadline` on the event loop's clock."""
+        import anyio
+
+        with anyio.CancelScope(deadline=deadline):
+            await anyio.wait_readable(poller.fileno())

@@ -1,0 +1,1 @@
+"""Turning calls into closures, queueing them, and getting their outcomes, for both APIs."""

@@ -1,0 +1,64 @@
+"""Requests from the user's process to the servers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from coordinator.core import Ask, Pending
+from coordinator.runtime.waiting import Waits
+from coordinator.scheduling.packing import Packer
+from workers.common.hosted import Call
+from workers.wire.protocol.base import Payload
+from workers.wire.protocol.server import Invoke
+from workers.wire.serialization import failures
+from workers.wire.serialization.payloads import Buffers, unpack
+
+R = TypeVar("R")
+
+
+class ServerCalls:
+    """This is the `Caller` behind the handles in the user's process."""
+
+    def __init__(self, waits: Waits, packer: Packer) -> None:
+        self._waits = waits
+        self._packer = packer
+
+    def __call__(self, calls: Sequence[Call], finish: Callable[[list[Any]], R], /) -> R:
+        async def result() -> R:
+            return finish(await self.ask([self._invoke(call) for call in calls]))
+
+        result.__qualname__ = (
+            calls[0].name if calls else ""
+        )  # The "never awaited" warning shows it.
+        try:
+            return self._waits.mode.run(result())
+        except RuntimeError as error:
+            # This may be Python's wrapper for a StopIteration that has left a coroutine. A server's
+            # own errors have a note that says where they were raised.
+            if isinstance(error.__cause__, StopIteration) and not hasattr(error, "__notes__"):
+                raise error.__cause__ from None
+            raise
+
+    def pack(self, value: object, what: str, buffers: Buffers = Buffers.COPY) -> Payload:
+        payload, handles = self._packer.pack(value, what, buffers)
+        if handles:
+            raise ValueError(f"{what} takes {handles[0]!r}, but handles do not work on a server")
+        return payload
+
+    async def ask(self, asks: Sequence[Ask]) -> list[Any]:
+        """Send the requests with nothing between them, and return their results."""
+        return await self.results(self._waits.call(self._waits.core.ask_servers, asks))
+
+    async def results(self, pending: Sequence[Pending]) -> list[Any]:
+        await self._waits.replies(pending)
+        values = []
+        for each in pending:
+            assert each.reply is not None
+            if each.reply.failure is not None:
+                raise failures.rebuild(each.reply.failure)
+            assert each.reply.value is not None
+            values.append(unpack(each.reply.value))
+        return values
+
+    def _invoke(self, call: Call) -> Ask:
+        arguments = self.pack(call.arguments, f"the call of {call.method!r}")
+        return call.remote.server, Invoke(0, call.remote.handle, call.method, arguments)

@@ -1,0 +1,71 @@
+"""The names under which checkpoints know hosted objects, variables and datasets."""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from coordinator import checks
+from workers.common.handles import Handle, id_of
+from workers.common.hosted import Remote
+from workers.wire.protocol.base import Payload
+
+H = TypeVar("H", bound=Handle)
+
+
+@dataclass(eq=False)
+class Entry:
+    """What a checkpoint needs to know about one name. It lasts as long as the handle."""
+
+    kind: str
+    name: str = ""
+    handle: int | None = None  # It is None until the thing has been created.
+    info: dict[str, Any] = field(default_factory=dict)
+    # The objects that hold it on the servers, each with a recipe for building it anew.
+    parts: list[tuple[Remote, Payload]] = field(default_factory=list)
+
+
+class Names:
+    """Owns the entries. A name is taken from when its creation begins until its handle goes."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Entry] = {}
+        self._numbers: Counter[str] = Counter()
+        self._lock = threading.RLock()
+
+    def entries(self) -> list[Entry]:
+        return [entry for entry in list(self._entries.values()) if entry.handle is not None]
+
+    async def create(
+        self, kind: str, name: str | None, stem: str, build: Callable[[Entry], Awaitable[H]]
+    ) -> H:
+        """With no `name`, it is `stem` and a number. If `build` fails, the number is free again."""
+        entry = Entry(kind)
+        try:
+            with self._lock: self._reserve(entry, checks.label(name), stem)  # fmt: skip  # noqa: E701
+            handle = await build(entry)
+            weakref.finalize(handle, self._release, entry).atexit = False
+            entry.handle = id_of(handle)
+            return handle
+        except BaseException:
+            self._release(entry)
+            if name is None and entry.name == f"{stem}-{self._numbers[stem] - 1}":
+                self._numbers[stem] -= 1
+            raise
+
+    def _reserve(self, entry: Entry, name: str | None, stem: str) -> None:
+        chosen = f"{stem}-{self._numbers[stem]}" if name is None else str(name)
+        if chosen in self._entries:
+            raise ValueError(
+                f"the name {chosen!r} is taken. Give this one another `name`, or first "
+                "`del` the handle that has it."
+            )
+        entry.name = chosen
+        self._entries[chosen] = entry
+        self._numbers[stem] += name is None
+
+    def _release(self, entry: Entry) -> None:
+        if self._entries.get(entry.name) is entry:
+            del self._entries[entry.name]

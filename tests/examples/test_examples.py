@@ -1,0 +1,26 @@
+"""Each example checks its own result, and says so in its exit status."""
+
+import importlib.util
+import sys
+
+import pytest
+
+from tests.support import ROOT, run
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(360)
+@pytest.mark.parametrize(
+    ("example", "needs", "stderr_tail"),
+    [
+        ("torch_cnn", "torch", "660 steps; workers lost: 1"),
+        ("torch_ddp", "torch", "workers lost: 1; same weights as with no fault: True"),
+        ("search", "sklearn", "of 900 epochs"),
+        ("cartpole", "gymnasium", "475 counts as solved"),
+    ],
+)
+def test_an_example_reaches_its_result(example, needs, stderr_tail, tmp_path):
+    if importlib.util.find_spec(needs) is None:
+        pytest.skip(f"{needs} is not installed")
+    shown = run(sys.executable, ROOT / "examples" / f"{example}.py", cwd=tmp_path, timeout=300)
+    assert shown.rstrip().endswith(stderr_tail)

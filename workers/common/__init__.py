@@ -1,0 +1,1 @@
+"""What the user's process needs as well as the workers. It imports nothing else of ours."""

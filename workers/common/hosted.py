@@ -1,0 +1,122 @@
+"""The handle to an object on a server. Closures and the user's loop get the same class."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from operator import itemgetter
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from workers.common.errors import ServerLost
+from workers.common.handles import Handle
+
+F = TypeVar("F")
+R = TypeVar("R")
+
+_MARK = "__coordinator_access__"
+_FIRST = itemgetter(0)
+
+
+class Access(Enum):
+    """What a hosted method does to its object, and so how a retry's call of it is treated."""
+
+    READ = "is called afresh"
+    WRITE = "is applied once, and a repeat gets the first reply"
+    IDEMPOTENT = "is applied every time"
+
+
+def read_only(method: F) -> F:
+    """Mark a hosted method that changes nothing. A retried closure calls it afresh, where any
+    other method gives the reply that it gave the first time.
+    """
+    return _marked(method, Access.READ)
+
+
+def idempotent(method: F) -> F:
+    """Mark a hosted method that does no harm if it is repeated, such as one that stores a
+    snapshot. A retry's calls are all applied, and a cancelled or lost attempt's are refused.
+    """
+    return _marked(method, Access.IDEMPOTENT)
+
+
+def _marked(method: F, access: Access) -> F:
+    # The mark is text, because a checkpoint may store the class and must name nothing of ours.
+    setattr(getattr(method, "__func__", method), _MARK, access.name)
+    return method
+
+
+class Remote(NamedTuple):
+    """Where an object lives, and what each of its methods does to it."""
+
+    handle: int
+    server: int
+    name: str
+    methods: dict[str, Access]
+
+    def lost(self) -> ServerLost:
+        return ServerLost(
+            f"server {self.server} was lost, and {self.name!r} with it. Restore a checkpoint to "
+            "bring every object back."
+        )
+
+
+def methods_of(cls: type) -> dict[str, Access]:
+    members = ((name, getattr(cls, name, None)) for name in dir(cls) if not name.startswith("_"))
+    return {name: Access[getattr(each, _MARK, "WRITE")] for name, each in members if callable(each)}
+
+
+class Call(NamedTuple):
+    remote: Remote
+    method: str
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    @property
+    def name(self) -> str:
+        return f"{self.remote.name}.{self.method}"
+
+    @property
+    def access(self) -> Access:
+        return self.remote.methods[self.method]
+
+
+class Caller(Protocol):
+    def __call__(self, calls: Sequence[Call], finish: Callable[[list[Any]], R], /) -> R:
+        """Send all the calls, wait for their results, and return `finish` of those.
+
+        In async code it returns something to await instead.
+        """
+
+
+class Hosted(Handle):
+    """Has the hosted class's public methods, which run on its server one at a time."""
+
+    def __init__(self, caller: Caller, handle: int, remote: Remote) -> None:
+        super().__init__(handle)
+        self._caller = caller
+        self._remote = remote
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self._remote.methods:
+            raise AttributeError(
+                f"{self._remote.name!r} has no public method {name!r}, only {dir(self)}. "
+                "To read an attribute, add a @read_only method that returns it."
+            )
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return self._caller([Call(self._remote, name, (args, kwargs))], _FIRST)
+
+        return method
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(
+                f"setting {name!r} on a handle would not reach {self._remote.name!r} on its "
+                "server. Add a method that sets it."
+            )
+        super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return list(self._remote.methods)
+
+    def __repr__(self) -> str:
+        return f"<hosted {self._remote.name!r} on server {self._remote.server}>"

@@ -1,0 +1,76 @@
+"""Turns a hosted object into files, and files back into the object.
+
+Arrays go to a safetensors file under their paths in the state. The rest goes to a pickle, where
+each array is a persistent id. Both are stored formats, described in docs/checkpoint-format.md,
+so neither may name anything in this library.
+
+An array library is looked up in `sys.modules`, not imported: if it has not been loaded, the state
+has none of its arrays.
+"""
+
+import io
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from workers.common.errors import CheckpointError
+from workers.common.snapshot.flat import describe_flat, load_flat
+from workers.common.snapshot.layouts import layout_and_state, load_state
+from workers.common.snapshot.paths import arrays_by_path, check_fit, constructed_arrays
+from workers.common.snapshot.pickling import Pickler, Unpickler
+from workers.common.snapshot.reader import ArrayReader
+from workers.common.snapshot.writer import ArrayWriter
+
+__all__ = ["ARRAYS", "PICKLE", "capture", "revive"]
+
+ARRAYS = "arrays.safetensors"
+PICKLE = "state.pickle"
+
+
+def capture(obj: object) -> dict[str, bytes]:
+    """The files that hold `obj`'s state. They share no memory with it."""
+    try:
+        layout, state = layout_and_state(obj)
+        writer = ArrayWriter(arrays_by_path(state, obj))
+        if (flat := describe_flat(state, writer)) is not None:
+            description = json.dumps({"layout": layout, **flat})
+            if 2 * len(description) < writer.room:  # It goes in the header, escaped.
+                return {ARRAYS: writer.serialize({"state": description})}
+        buffer = io.BytesIO()
+        Pickler(buffer, obj, layout, writer).dump({"layout": layout, "state": state})
+        arrays = {ARRAYS: writer.serialize(None)} if writer.stored else {}
+        return {**arrays, PICKLE: buffer.getvalue()}
+    except Exception as error:
+        raise CheckpointError(
+            f"cannot save the state of {type(obj).__name__}: {_summary(error)}. "
+            "With state_dict and load_state_dict methods, a class chooses what is saved."
+        ) from error
+
+
+def revive(files: Mapping[str, bytes], fresh: Any) -> Any:
+    """Loads `files` into a newly constructed object, and returns the object to use.
+
+    Where the saved state and `fresh` both have an array at one path, the shapes and dtypes must
+    agree. State that grows passes, because an array that `fresh` lacks is not compared, and one
+    that it has empty is a placeholder: `(0,)` matches anything, and `(0, 4)` any `(n, 4)`.
+
+    After an error, `fresh` may be half loaded and must be thrown away.
+    """
+    try:
+        reader = ArrayReader(files.get(ARRAYS), constructed_arrays(fresh))
+        if PICKLE in files:
+            saved = Unpickler(io.BytesIO(files[PICKLE]), fresh, reader).load()
+        else:
+            saved = load_flat(files[ARRAYS], reader)
+        for path, array in arrays_by_path(saved["state"], fresh).items():
+            if path in reader.constructed:
+                check_fit(path, array, reader.constructed[path])
+        return load_state(saved["layout"], saved["state"], fresh)
+    except Exception as error:
+        raise CheckpointError(
+            f"cannot restore {type(fresh).__name__}: {_summary(error)}"
+        ) from error
+
+
+def _summary(error: Exception) -> str:
+    return str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"

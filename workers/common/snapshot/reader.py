@@ -1,0 +1,83 @@
+"""Arrays out of a safetensors file."""
+
+import importlib
+from typing import Any
+
+from workers.common.errors import CheckpointError
+from workers.common.snapshot.arrays import Reference, library_of
+
+
+class ArrayReader:
+    """Builds arrays from references, sharing whatever was shared when they were saved."""
+
+    def __init__(self, data: bytes | None, constructed: dict[str, Any]) -> None:
+        self.constructed = constructed
+        self._entries: dict[str, Any] = {}
+        self._wholes: dict[str, Any] = {}
+        self._arrays: dict[int, Any] = {}
+        if data is not None:
+            import safetensors
+
+            self._entries = dict(safetensors.deserialize(bytes(data)))  # type: ignore[no-untyped-call]
+
+    def array(self, reference: Reference) -> Any:
+        if reference["id"] not in self._arrays:
+            build = {"numpy": self._numpy, "torch": self._torch, "jax": self._jax}
+            self._arrays[reference["id"]] = build[reference["library"]](reference)
+        return self._arrays[reference["id"]]
+
+    def _numpy(self, reference: Reference) -> Any:
+        import numpy
+
+        key, dtype = reference["key"], reference["dtype"]
+        if key not in self._wholes:
+            if dtype.startswith(("bfloat", "float8")):
+                dtype = getattr(importlib.import_module("ml_dtypes"), dtype)
+            entry = self._entries.pop(key)
+            whole = numpy.frombuffer(entry["data"], dtype).reshape(entry["shape"])
+            if order := reference.get("order"):
+                self._wholes[key] = whole.transpose(order).copy().transpose(numpy.argsort(order))
+            else:
+                self._wholes[key] = whole.copy()  # Owning its memory, it can be resized in place.
+        whole = self._wholes[key]
+        if view := reference.get("view"):
+            return numpy.ndarray(view["shape"], whole.dtype, whole, view["offset"], view["strides"])
+        return whole
+
+    def _torch(self, reference: Reference) -> Any:
+        torch = importlib.import_module("torch")
+        key, dtype = reference["key"], getattr(torch, reference["dtype"])
+        if key not in self._wholes:
+            entry = self._entries.pop(key)
+            device = torch.device(reference["device"])
+            if library_of(self.constructed.get(key)) == "torch":
+                device = self.constructed[key].device
+            elif (device.index or 0) >= torch.get_device_module(device).device_count():
+                device = "cpu"
+            order = reference.get("order", range(len(entry["shape"])))
+            whole = torch.empty_permuted(entry["shape"], list(order), dtype=dtype, device=device)
+            if entry["data"]:
+                whole.copy_(torch.frombuffer(entry["data"], dtype=dtype).view(whole.shape))
+            self._wholes[key] = whole
+        tensor = self._wholes[key].detach()
+        if view := reference.get("view"):
+            strides = [stride // dtype.itemsize for stride in view["strides"]]
+            tensor = tensor.as_strided(view["shape"], strides, view["offset"] // dtype.itemsize)
+        if reference["parameter"]:
+            return torch.nn.Parameter(tensor, reference["requires_grad"])
+        return tensor.requires_grad_(reference["requires_grad"])
+
+    def _jax(self, reference: Reference) -> Any:
+        jax = importlib.import_module("jax")
+        values = self._numpy(reference)
+        array = jax.numpy.asarray(values)
+        if array.dtype != values.dtype:
+            raise CheckpointError(
+                f"array {reference['key']!r} is {values.dtype}, which JAX would narrow to "
+                f"{array.dtype}. Turn on jax_enable_x64, as the saving run did."
+            )
+        if reference["weak_type"]:  # It decides the dtype of every result that the array enters.
+            array = jax.numpy.full(array.shape, array.dtype.type(0).item()).at[...].set(array)
+        like: Any = self.constructed.get(reference["key"])
+        placed = library_of(like) == "jax" and like.committed
+        return jax.device_put(array, like.sharding) if placed else array

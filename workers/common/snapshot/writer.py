@@ -1,0 +1,142 @@
+"""Arrays into a safetensors file."""
+
+import json
+import sys
+from typing import Any, NamedTuple
+
+from workers.common.snapshot.arrays import Reference, dtype_of, library_of
+
+DTYPES = frozenset(
+    ["bool", "float16", "bfloat16", "float32", "float64", "complex64"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+    + [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
+)
+HEADER_BYTES = 90_000_000  # safetensors refuses a header above 100 MB, about a million arrays.
+
+
+def _storable(value: Any) -> bool:
+    library = library_of(value)
+    if library is None or dtype_of(value) not in DTYPES:
+        return False
+    return library != "torch" or (
+        str(value.layout) == "torch.strided" and not value.is_meta and not vars(value)
+    )
+
+
+class _Extent(NamedTuple):
+    """Where an array's elements lie. Two arrays with one extent are aliases."""
+
+    memory: tuple[object, ...]  # The allocation, and how its bytes are read.
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In bytes.
+
+    @classmethod
+    def of(cls, array: Any) -> "_Extent":
+        library, shape, dtype = library_of(array), tuple(array.shape), dtype_of(array)
+        if library == "jax" or 0 in shape:
+            return cls((id(array),), 0, shape, ())
+        if library == "torch":
+            memory = (array.device, array.untyped_storage().data_ptr(), dtype)
+            strides = tuple(stride * array.itemsize for stride in array.stride())
+            return cls((*memory, array.is_conj(), array.is_neg()), array.data_ptr(), shape, strides)
+        base = array.base if isinstance(array.base, type(array)) else array
+        return cls((id(base), dtype), array.ctypes.data, shape, array.strides)
+
+    def view_of(self, whole: "_Extent", nbytes: int) -> dict[str, Any] | None:
+        """How to take this array from a contiguous one, if it lies inside it."""
+        offset = self.address - whole.address
+        reach = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        first = offset + sum(step for step in reach if step < 0)
+        last = offset + sum(step for step in reach if step > 0)
+        if first < 0 or last >= nbytes:
+            return None
+        return {"offset": offset, "shape": list(self.shape), "strides": list(self.strides)}
+
+
+class ArrayWriter:
+    """Collects the arrays for the safetensors file, each piece of memory once."""
+
+    def __init__(self, arrays: dict[str, Any]) -> None:
+        self.stored: dict[str, Any] = {}
+        self.room = HEADER_BYTES
+        self._keys: dict[_Extent, str] = {}
+        self._paths: dict[_Extent, str] = {}
+        self._largest: dict[object, tuple[Any, _Extent]] = {}  # Contiguous, for each allocation.
+        self._references: dict[int, tuple[Any, Reference]] = {}  # Holding the array pins its id.
+        for path, array in arrays.items():
+            if _storable(array):
+                extent = _Extent.of(array)
+                self._paths.setdefault(extent, path)
+                rival = self._largest.get(extent.memory)
+                if _contiguous(array) and (rival is None or array.nbytes > rival[0].nbytes):
+                    self._largest[extent.memory] = array, extent
+
+    def reference(self, value: Any) -> Reference | None:
+        """Stores `value`, or returns None if it belongs in the pickle."""
+        if id(value) in self._references:
+            return self._references[id(value)][1]
+        if not _storable(value) or self.room < 0:
+            return None
+        library, extent = library_of(value), _Extent.of(value)
+        reference: Reference = {"id": len(self._references), "library": library}
+        whole, its_extent = self._largest.get(extent.memory, (value, extent))
+        if its_extent != extent and (view := extent.view_of(its_extent, whole.nbytes)):
+            reference |= {"key": self._store(whole, its_extent), "view": view}
+        else:
+            reference["key"] = self._store(value, extent)
+            if extent.strides and not _contiguous(value):
+                # Memory order picks the kernels, and so the last bits of what is computed.
+                reference["order"] = sorted(
+                    range(value.ndim), key=lambda i: -abs(extent.strides[i])
+                )
+        reference["dtype"] = dtype_of(value)
+        if library == "torch":
+            reference["device"] = str(value.device)
+            reference["requires_grad"] = value.requires_grad
+            reference["parameter"] = type(value).__name__ == "Parameter"
+        elif library == "jax":
+            reference["weak_type"] = value.weak_type
+        self._references[id(value)] = value, reference
+        return reference
+
+    def serialize(self, metadata: dict[str, str] | None) -> bytes:
+        import safetensors
+
+        # The specs hold bare addresses, so `dense` must outlive the call that reads them.
+        dense = {key: _dense(array) for key, array in self.stored.items()}
+        specs = {
+            key: safetensors.TensorSpec(
+                dtype=dtype_of(array),
+                shape=array.shape,
+                data_ptr=array.data_ptr() if library_of(array) == "torch" else array.ctypes.data,
+                data_len=array.nbytes,
+            )
+            for key, array in dense.items()
+        }
+        return bytes(safetensors.serialize(specs, metadata))
+
+    def _store(self, array: Any, extent: _Extent) -> str:
+        if extent not in self._keys:
+            # An array with no path was made while pickling, by a `__getstate__` for instance.
+            path = self._paths.get(extent, "unnamed").encode(errors="backslashreplace").decode()
+            key = path
+            while key in self.stored or key == "__metadata__":
+                key += f"#{len(self.stored)}"
+            self._keys[extent] = key
+            self.stored[key] = array
+            self.room -= len(json.dumps(key)) + len(str(extent.shape)) + 80
+        return self._keys[extent]
+
+
+def _contiguous(array: Any) -> bool:
+    if library_of(array) == "torch":
+        return bool(array.is_contiguous())
+    return library_of(array) == "numpy" and bool(array.flags.c_contiguous)
+
+
+def _dense(array: Any) -> Any:
+    """The array in C order in this process's memory, copied only if need be."""
+    if library_of(array) == "torch":
+        return array.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return sys.modules["numpy"].asarray(array, order="C")

@@ -1,0 +1,174 @@
+"""A hosted array, split by rows over the servers. NumPy is imported only when one is used."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from workers.common.handles import Handle
+from workers.common.hosted import Call, Caller, Remote, read_only
+from workers.common.modes import HasMode, M, waits
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
+
+class ArrayShard:
+    """One part of a variable, on its server."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value.copy()
+
+    @read_only
+    def read(self) -> Any:
+        return self.value
+
+    @read_only
+    def gather(self, rows: Any) -> Any:
+        return self.value[rows]
+
+    def assign(self, value: Any) -> None:
+        self.value[...] = value
+
+    def assign_add(self, delta: Any) -> None:
+        self.value += delta
+
+    def scatter_add(self, rows: Any, delta: Any) -> None:
+        import numpy
+
+        numpy.add.at(self.value, rows, delta)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.value = state["value"]
+
+
+def blank_shard(shape: tuple[int, ...], dtype: Any) -> ArrayShard:
+    """For a checkpoint to be loaded into."""
+    import numpy
+
+    return ArrayShard(numpy.empty(shape, dtype))
+
+
+class Layout(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: Any
+    shards: list[Remote]
+    bounds: list[int]  # Shard i has the rows from bounds[i] up to bounds[i + 1].
+
+
+def split_rows(array: Any, bounds: list[int]) -> list[Any]:
+    return [array[start:end] for start, end in pairwise(bounds)] if array.ndim else [array]
+
+
+class Variable(Handle, HasMode[M]):
+    """An array on the servers. Each shard applies a write as it arrives, so a read that runs
+    beside a write may see it on some shards and not yet on others.
+    """
+
+    def __init__(self, caller: Caller, handle: int, layout: Layout) -> None:
+        super().__init__(handle)
+        self._caller = caller
+        self._layout = layout
+        self.shape: tuple[int, ...] = layout.shape
+        self.dtype: Any = layout.dtype
+
+    @waits
+    def read(self) -> "NDArray[Any]":
+        """A copy of the whole array."""
+        calls = [Call(shard, "read", ((), {})) for shard in self._layout.shards]
+        return self._caller(calls, _joined)
+
+    @waits
+    def assign(self, value: "ArrayLike") -> None:
+        """Replace the array with `value`, which is broadcast to its shape."""
+        return self._write(self._whole("assign", value))
+
+    @waits
+    def assign_add(self, delta: "ArrayLike") -> None:
+        """Add `delta`, which is broadcast to the array's shape."""
+        return self._write(self._whole("assign_add", delta))
+
+    @waits
+    def gather(self, rows: "ArrayLike") -> "NDArray[Any]":
+        """Read `array[rows]`, moving only those rows."""
+        import numpy
+
+        wanted = self._rows(rows)
+        split = [(shard, mask, own) for shard, mask, own in self._split(wanted) if own.size]
+
+        def assemble(parts: list[Any]) -> "NDArray[Any]":
+            result = numpy.empty(wanted.shape + self.shape[1:], self.dtype)
+            for (_, mask, _), part in zip(split, parts, strict=True):
+                result[mask] = part
+            return result
+
+        calls = [Call(shard, "gather", ((own,), {})) for shard, _, own in split]
+        return self._caller(calls, assemble)
+
+    @waits
+    def scatter_add(self, rows: "ArrayLike", delta: "ArrayLike") -> None:
+        """Add `delta[i]` to row `rows[i]`. Repeated rows add up."""
+        wanted = self._rows(rows)
+        deltas = self._fit(delta, wanted.shape + self.shape[1:])
+        # Untouched shards hear of it too: a retry with other rows must count as a repeat on all.
+        calls = [
+            Call(shard, "scatter_add", ((own, deltas[mask]), {}))
+            for shard, mask, own in self._split(wanted)
+        ]
+        return self._write(calls)
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(f"{self!r} is on the servers; call `read()` for its array")
+
+    def __repr__(self) -> str:
+        return f"<variable {self._layout.name!r} of {self.dtype}, shape {self.shape}>"
+
+    def _write(self, calls: list[Call]) -> None:
+        return self._caller(calls, lambda _: None)
+
+    def _whole(self, method: str, value: Any) -> list[Call]:
+        parts = split_rows(self._fit(value, self.shape), self._layout.bounds)
+        shards = zip(self._layout.shards, parts, strict=True)
+        return [Call(shard, method, ((part,), {})) for shard, part in shards]
+
+    def _split(self, rows: Any) -> Iterator[tuple[Remote, Any, Any]]:
+        """For each shard: which of `rows` it has, and its own numbers for those."""
+        bounds = self._layout.bounds
+        for at, shard in enumerate(self._layout.shards):
+            mask = (rows >= bounds[at]) & (rows < bounds[at + 1])
+            yield shard, mask, rows[mask] - bounds[at]
+
+    def _fit(self, value: Any, shape: tuple[int, ...]) -> Any:
+        """Check here what would otherwise fail on one shard after another has applied it."""
+        import numpy
+
+        is_number = isinstance(value, int | float)
+        array = numpy.asarray(value, numpy.result_type(value, self.dtype) if is_number else None)
+        if not numpy.can_cast(array.dtype, self.dtype, "same_kind"):
+            raise TypeError(f"{self!r} cannot take {array.dtype}; convert the value first")
+        try:
+            return array if array.shape == shape else numpy.broadcast_to(array, shape)
+        except ValueError:
+            raise ValueError(f"{self!r} needs shape {shape} here, not {array.shape}") from None
+
+    def _rows(self, rows: Any) -> Any:
+        import numpy
+
+        rows = numpy.asarray(rows)
+        if not self.shape:
+            raise IndexError(f"{self!r} has no rows")
+        if rows.size and rows.dtype.kind not in "iu":
+            raise TypeError(f"rows must be integers, not {rows.dtype}")
+        count, rows = self.shape[0], rows.astype(numpy.intp)
+        if (outside := rows[(rows < -count) | (rows >= count)]).size:
+            raise IndexError(f"{self!r} has no row {outside[0]}")
+        return numpy.where(rows < 0, rows + count, rows)
+
+
+def _joined(parts: list[Any]) -> "NDArray[Any]":
+    import numpy
+
+    return parts[0] if len(parts) == 1 else numpy.concatenate(parts)

@@ -1,0 +1,1 @@
+"""What a supervisor shares with the workers and servers that it starts."""

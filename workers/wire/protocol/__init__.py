@@ -1,0 +1,1 @@
+"""The messages that the processes exchange, and their encoding as frames."""

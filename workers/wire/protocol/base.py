@@ -1,0 +1,69 @@
+"""What all messages have in common.
+
+Hosts, workers and servers are known by ids that the coordinator never reuses. So a late message
+from a lost process cannot be taken for one from its replacement.
+"""
+
+from msgspec import Struct
+
+from workers.common.errors import SerializationError
+from workers.wire.memory.blocks import Block
+
+MAX_MESSAGE_BYTES = 256 * 2**30  # A model of 100 billion parameters in bfloat16 fits.
+
+
+class Message(Struct, array_like=True, tag=True):
+    pass
+
+
+class Parcel(Struct, array_like=True):
+    """A pickle and its out-of-band buffers, laid end to end in one block."""
+
+    sizes: list[int]
+    block: Block
+
+
+Payload = bytes | Parcel  # A pickled value. A small one is plain bytes.
+
+
+def payload_size(payload: Payload) -> int:
+    return len(payload) if isinstance(payload, bytes) else payload.block.size
+
+
+def check_size(size: int) -> None:
+    if size > MAX_MESSAGE_BYTES:
+        raise SerializationError(
+            f"the value takes {size:,} bytes, and one message holds at most "
+            f"{MAX_MESSAGE_BYTES:,}. Send it in parts, or shard it with `variable`."
+        )
+
+
+class Failure(Struct, eq=False):
+    """An exception in transit, with enough text to stand in for one that will not unpickle."""
+
+    kind: str
+    text: str
+    pickled: bytes | None = None
+    frames: bytes | None = None
+    cause: "Failure | None" = None
+    context: "Failure | None" = None
+    origin: str = ""
+
+
+class Request(Message):
+    """A message that is answered by a `Reply` with the same number."""
+
+    number: int
+
+
+class Reply(Message):
+    number: int
+    value: Payload | None = None
+    failure: Failure | None = None
+    warning: str | None = None
+
+
+class Forget(Message):
+    """The user has dropped this handle. Both supervisors and workers get this."""
+
+    handle: int

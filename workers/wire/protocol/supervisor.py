@@ -1,0 +1,162 @@
+"""The messages to and from a supervisor."""
+
+from msgspec import Struct
+
+from workers.wire.memory.segments import Descriptor
+from workers.wire.protocol.base import Failure, Message, Payload, Request
+
+EVERY_INDEX = -1
+
+
+# From the coordinator
+
+
+class Configure(Message):
+    """The first message on each connection."""
+
+    preload: list[str]
+    env: dict[str, str]
+    grace: float
+    heartbeat_timeout: float
+    workers: int  # A host that takes any number of workers shares its cores among this many.
+    gpus_per_worker: float | None = None
+    server_grace: float = 0.0
+    defers_preload: bool = False  # If so, each process imports the modules after the fork.
+
+
+class Spawn(Message):
+    id: int
+    is_server: bool
+    env: dict[str, str]
+    workers: int
+    local_rank: int = 0  # The lowest number that no other worker on the host has.
+    label: str = ""  # It goes before each line of the process's output.
+
+
+class Recall(Message):
+    """Let no more of the batch start, and interrupt the closure at `index` if it is running."""
+
+    worker: int
+    batch: int
+    index: int
+
+
+class Kill(Message):
+    id: int
+    cause: str
+
+
+class ShareValue(Message):
+    """Keep a shared value for this host's workers. The supervisor passes it on as it is."""
+
+    handle: int
+    version: int
+    value: Payload | None
+
+
+class Diagnose(Request):
+    """Describe the host. The supervisor fills in the versions of the modules it has `loaded`."""
+
+    seconds: float
+    probes: dict[str, bytes]
+    loaded: dict[str, str] = {}
+
+
+class DumpStack(Request):
+    """Ask for a worker's Python stack, as text."""
+
+    id: int
+
+
+# To the coordinator
+
+
+class Offer(Message):
+    """The host is ready. `workers` is how many it can hold, or None for any number."""
+
+    host: str
+    workers: int | None
+    takes_servers: bool
+    failure: Failure | None = None
+    is_remote: bool = False  # If so, its connections can break while it lives.
+    servers: list[int] = []  # The servers that it still has, when it has dialled again.
+    unforkable: str | None = None  # A preloaded module that has started native threads.
+
+
+class Heartbeat(Message):
+    pass
+
+
+class Leaving(Message):
+    """The host is being taken away, and will wait `grace` for running closures."""
+
+
+class Spawned(Message):
+    id: int
+    pid: int
+    link: Descriptor | None  # With None, the process dials the coordinator itself.
+
+
+class Claim(Struct, array_like=True):
+    """How far a worker has got in a batch.
+
+    It has begun `started` closures, and all but the last have returned `values`. With `loading`,
+    the last is still being unpickled.
+    """
+
+    batch: int
+    started: int
+    values: list[bytes]
+    loading: bool = False
+
+
+class BatchClosed(Message):
+    """No more of this batch will start, because it was recalled or has turned out slow."""
+
+    worker: int
+    claim: Claim
+
+
+class Exited(Message):
+    """The process and all its children are gone."""
+
+    id: int
+    claim: Claim
+    cause: str
+    evicted: bool
+    stderr_tail: str
+
+
+class Timing(Message):
+    """The running closure's `timeout` starts again, or stops because the closure has returned."""
+
+    worker: int
+    batch: int
+    is_running: bool
+
+
+class Output(Message):
+    label: str
+    is_error: bool
+    lines: bytes
+
+
+class Flushed(Message):
+    """This follows the last output of a process that has exited."""
+
+    id: int
+
+
+class ValueReceived(Message):
+    handle: int
+    version: int
+
+
+# From a worker
+
+
+class LoadValue(Message):
+    """Ask for a shared value. The answer is a `ShareValue`, empty if `version` is the latest."""
+
+    handle: int
+    version: int

@@ -1,0 +1,156 @@
+"""The messages between the coordinator and a worker."""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+from workers.wire.protocol.base import Failure, Message, Payload
+
+MAX_BATCH = 1024
+EVERY_RANK = -1
+
+
+# From the coordinator
+
+
+class Start(Message):
+    """The first message. The worker runs `setup`, and answers with `Prepared`."""
+
+    run_id: int
+    index: int
+    restarts: int
+    setup: Payload | None
+    async_backend: str
+    log_level: int
+    server_timeout: float
+    is_traced: bool = False
+
+
+class Install(Message):
+    """Build what a handle stands for in this worker, and answer with `Prepared`."""
+
+    handle: int
+    description: Payload
+
+
+class ServerAddresses(Message):
+    """The id and address of each live server, by its index."""
+
+    servers: dict[int, tuple[int, str]]
+
+
+class Lease(Struct, array_like=True):
+    """The right to read one shard of a dataset, from `position` on."""
+
+    dataset: int
+    shard: int
+    epoch: int
+    seed: int
+    position: int
+
+
+class Membership(Struct, array_like=True, tag=True):
+    """A closure's place in its gang."""
+
+    rank: int
+    size: int
+    has_rendezvous: bool
+
+
+class Signature(Struct, array_like=True, tag=True):
+    """The names that a partial run may take and give."""
+
+    feeds: list[str]
+    fetches: list[str]
+
+
+class RunBatch(Message):
+    """Each call is a closure's number, its attempt, a key of `functions`, and its arguments."""
+
+    batch: int
+    generation: int
+    seed: int
+    functions: dict[int, bytes]
+    calls: list[tuple[int, int, int, Payload]]
+    watched: bool  # Whether the coordinator needs to hear if the batch turns out slow.
+    leases: list[Lease] = []
+    role: Membership | Signature | None = None
+
+
+class Deliver(Message):
+    """A feed for a running closure, or with no `name` one member's part of a collective.
+
+    No `value` means that the feed will never come, or that the collective is complete.
+    """
+
+    batch: int
+    name: str | None
+    value: Payload | None
+    problem: str | None = None
+
+
+class Stop(Message):
+    pass
+
+
+# To the coordinator
+
+
+class Prepared(Message):
+    failure: Failure | None = None
+
+
+class Ending(IntEnum):
+    """What became of the first closure in a batch that has no value."""
+
+    NOT_STARTED = 0
+    RAISED = 1
+    INTERRUPTED = 2
+    END_OF_DATA = 3
+
+
+class Reading(Struct, array_like=True):
+    """What a closure did with one lease."""
+
+    taken: int
+    exhausted: bool
+
+
+class BatchResult(Message):
+    """The one answer to a `RunBatch`. Closures that it does not account for never started."""
+
+    values: list[Payload]
+    seconds: float
+    ending: Ending = Ending.NOT_STARTED
+    failure: Failure | None = None
+    readings: list[Reading] = []
+    is_poisoned: bool = False  # If so, the process can no longer use its GPU.
+    marks: list[float] = []  # For a trace: the worker's clock at each closure's start, and the end.
+
+
+class CollectiveCall(Message):
+    """A gang member has reached a collective, perhaps with a value for one rank or for all."""
+
+    call: str
+    value: Payload | None
+    audience: int
+
+
+class AwaitingFeed(Message):
+    name: str
+
+
+class Give(Message):
+    name: str
+    value: Payload
+
+
+class Report(Message):
+    closure: int
+    value: bytes
+
+
+class Warn(Message):
+    """Show this as a `RuntimeWarning` in the user's process, once however often it comes."""
+
+    text: str

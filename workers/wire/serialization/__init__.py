@@ -1,0 +1,1 @@
+"""Turning values, functions and exceptions into payloads, and back."""

@@ -1,0 +1,109 @@
+"""PyTorch tensors on the out-of-band path.
+
+Left to itself, a tensor ignores pickle's protocol 5 and carries the whole storage that it views.
+Here it carries its own elements. Tensors with the very same elements, such as the tied weights
+in a `state_dict`, are sent once and arrive tied; views that merely overlap arrive apart.
+"""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib import import_module
+from pickle import PickleBuffer
+from typing import Any
+
+Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
+
+DEVICES = ("cpu", "cuda", "mps", "xpu")  # Tensors on these devices have an address.
+MIN_VIEWED_BYTES = 32 * 1024  # A smaller tensor is copied, and so gets a storage that can grow.
+
+
+def reduce_tensor(tensor: Any) -> Reduction | None:
+    is_plain = str(tensor.layout) == "torch.strided" and tensor.device.type in DEVICES
+    if not is_plain or tensor.is_quantized or tensor.is_nested:
+        return None
+    where = tensor.device, tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride()
+    key = *where, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    elements = _being_pickled.setdefault(key, _Elements(tensor))
+    return _rebuild_tensor, (elements, tensor.requires_grad, vars(tensor) or None)
+
+
+class _Elements:
+    """One object for all the aliases of a tensor, so that pickle writes their elements once.
+
+    Only the memo of a pickler keeps it alive, and until then it pins the address in its key.
+    """
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> Reduction:
+        import ctypes
+
+        tensor = self._tensor.detach()
+        # Memory order, such as channels-last, picks the kernels, so it is kept.
+        dense = tensor.cpu().resolve_conj().resolve_neg()
+        by_stride = sorted(range(dense.ndim), key=dense.stride, reverse=True)
+        if not dense.permute(by_stride).is_contiguous():
+            dense = dense.contiguous()
+        # `numpy()` would do, but it forbids the sender ever to resize the tensor.
+        raw: Any = (ctypes.c_ubyte * dense.nbytes).from_address(dense.data_ptr())
+        raw.owner = dense
+        buffer = PickleBuffer(raw) if dense.nbytes else None
+        layout = tuple(dense.shape), dense.stride()
+        return _rebuild_elements, (buffer, dense.dtype, *layout, str(tensor.device))
+
+
+def _rebuild_elements(
+    buffer: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], device: str
+) -> Any:
+    torch = import_module("torch")
+    if buffer is None:
+        flat = torch.empty(0, dtype=dtype, device="cpu")
+    elif (view := memoryview(buffer)).readonly:
+        with warnings.catch_warnings(action="ignore"):  # `watching` answers what it warns of
+            flat = torch.frombuffer(view, dtype=dtype)
+    else:
+        flat = torch.frombuffer(view, dtype=dtype)
+    if device != "cpu":
+        flat = flat.to(_nearest(torch, torch.device(device)))
+    if flat.nbytes < MIN_VIEWED_BYTES:
+        flat = flat.clone()
+    if (watched := _watched.get()) is not None:
+        watched.append(flat)
+    return flat.as_strided(shape, strides)
+
+
+def _nearest(torch: Any, device: Any) -> Any:
+    """Each worker numbers its own GPUs from 0, and the receiver may have none."""
+    count = torch.get_device_module(device).device_count()
+    if not count:
+        return "cpu"
+    return device if (device.index or 0) < count else device.type
+
+
+def _rebuild_tensor(elements: Any, requires_grad: bool, attributes: dict[str, Any] | None) -> Any:
+    tensor = elements.detach().requires_grad_(requires_grad)
+    vars(tensor).update(attributes or ())
+    return tensor
+
+
+@contextmanager
+def watching() -> Iterator[Callable[[], bool]]:
+    """Gives a function that tells whether a tensor unpickled in the block has since been written.
+
+    PyTorch has no read-only tensors, so one in a shared value cannot refuse a write as an array
+    does. The write sessions in this process's copy-on-write pages, and autograd counts it.
+    """
+    tensors: list[Any] = []
+    token = _watched.set(tensors)
+    try:
+        yield lambda: any(tensor._version for tensor in tensors)  # noqa: SLF001
+    finally:
+        _watched.reset(token)
+
+
+_being_pickled: weakref.WeakValueDictionary[object, _Elements] = weakref.WeakValueDictionary()
+_watched: ContextVar[list[Any] | None] = ContextVar("watched", default=None)

@@ -1,0 +1,1 @@
+"""Sockets: opening them, authenticating the other end, and serving many on one thread."""

@@ -1,0 +1,53 @@
+"""What every process of a run holds in order to be let in."""
+
+import os
+import socket
+from pathlib import Path
+
+from workers.wire.transport.handshake import Channel, prove
+from workers.wire.transport.tls import Tls
+
+TOKEN, TOKEN_FILE, TLS = "COORDINATOR_TOKEN", "COORDINATOR_TOKEN_FILE", "COORDINATOR_TLS"
+MIN_TOKEN_LENGTH = 16  # Whoever overhears a challenge can test guesses against it at leisure.
+
+_HOW = "Make one with `openssl rand -hex 32`, and give the same to the coordinator and every host."
+
+
+class Credentials:
+    """Whatever is not given comes from the environment. No message ever quotes the token."""
+
+    def __init__(
+        self,
+        token: str | None = None,
+        token_file: str | os.PathLike[str] | None = None,
+        tls: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if token is None and token_file is None:
+            token, token_file = os.environ.get(TOKEN) or None, os.environ.get(TOKEN_FILE) or None
+        self._token = _token(token, token_file)
+        folder = tls or os.environ.get(TLS)
+        self.tls = Tls(folder) if folder else None
+
+    def prove(self, sock: socket.socket, *, dialled: bool) -> Channel:
+        secure = self.tls.secure if self.tls else None
+        return prove(sock, self._token, dialled=dialled, secure=secure)
+
+
+def _token(token: str | None, file: str | os.PathLike[str] | None) -> bytes:
+    if token is not None and file is not None:
+        raise ValueError(f"there is both a token ({TOKEN}) and a token file; keep only one")
+    if file is not None:
+        try:
+            token = Path(file).expanduser().read_text("utf-8-sig")
+        except OSError as error:
+            # Without the path, in case the token itself was given in its place.
+            raise ValueError(f"cannot read the token file: {error.strerror}. {_HOW}") from None
+        except UnicodeDecodeError:
+            raise ValueError(f"the token file {file} is not UTF-8 text. {_HOW}") from None
+    if token is None:
+        raise ValueError(f"there is no token; set {TOKEN} or {TOKEN_FILE}. {_HOW}")
+    if not isinstance(token, str):
+        raise TypeError(f"`token` must be a string, not {type(token).__name__}")
+    if len(token := token.removeprefix("\ufeff").strip()) < MIN_TOKEN_LENGTH:
+        raise ValueError(f"the token has fewer than {MIN_TOKEN_LENGTH} characters. {_HOW}")
+    return token.encode(errors="surrogateescape")

@@ -1,0 +1,142 @@
+"""The mutual challenge that opens every connection that was not inherited.
+
+Each side sends a nonce and answers the other's with a keyed hash over both, so the token
+never crosses the wire and an answer is of no use on another connection. Nothing is parsed,
+let alone unpickled, until both have passed.
+"""
+
+import hmac
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from workers.wire.transport.link import Link
+
+T = TypeVar("T")
+
+SECONDS = 10.0  # This is the limit for the whole handshake.
+MAX_PENDING = 64  # Beyond this many unauthenticated connections, the oldest is closed.
+
+_PLAIN, _SECURE = b"closure-coordinator/raw\n", b"closure-coordinator/tls\n"
+_NONCE_BYTES = _PROOF_BYTES = 32
+
+
+class Refused(ConnectionError):
+    """The peer is not ours, or has other credentials. Trying again will not help."""
+
+
+class Channel:
+    """A connection that is not yet a link. It never reads ahead, and has one deadline for all."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        self.allow(SECONDS)
+
+    def allow(self, seconds: float) -> None:
+        self.deadline = time.monotonic() + seconds
+
+    def write(self, data: bytes) -> None:
+        self._count_down()
+        self.socket.sendall(data, getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def read(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            self._count_down()
+            if not (more := self.socket.recv(size - len(data))):
+                raise ConnectionResetError("the other end hung up")
+            data += more
+        return bytes(data)
+
+    def link(self) -> Link:
+        self.socket.settimeout(None)
+        return Link(self.socket)
+
+    def _count_down(self) -> None:
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise TimeoutError("timed out")
+        self.socket.settimeout(left)
+
+
+def prove(
+    sock: socket.socket,
+    token: bytes,
+    *,
+    dialled: bool,
+    secure: Callable[[Channel, bool], Channel] | None = None,
+) -> Channel:
+    """`secure(channel, dialled)` starts TLS, inside which the challenge then takes place."""
+    channel = Channel(sock)
+    _greet(channel, _SECURE if secure else _PLAIN)
+    if secure:
+        channel = secure(channel, dialled)
+    channel.write(mine := os.urandom(_NONCE_BYTES))
+    theirs = channel.read(_NONCE_BYTES)
+    # The role is hashed in, or a peer could hand our own answer back to us.
+    role, their_role = (b"dial", b"hear") if dialled else (b"hear", b"dial")
+    proof = hmac.digest(token, role + theirs + mine, "sha256")
+    expected = hmac.digest(token, their_role + mine + theirs, "sha256")
+    if dialled:
+        channel.write(proof)
+    has_passed = hmac.compare_digest(channel.read(_PROOF_BYTES), expected)
+    if not dialled:  # A stranger gets no proof to test guesses against.
+        channel.write(proof if has_passed else bytes(_PROOF_BYTES))
+    if not has_passed:
+        raise Refused("the other end has a different token. Give both ends the same one.")
+    return channel
+
+
+def _greet(channel: Channel, greeting: bytes) -> None:
+    channel.write(greeting)
+    if (theirs := channel.read(len(greeting))) == greeting:
+        return
+    if theirs not in (_PLAIN, _SECURE):
+        raise Refused("the other end does not speak the coordinator's protocol. Check the port.")
+    which = "the other" if theirs == _SECURE else "this"
+    raise Refused(f"only {which} end uses TLS. Give both ends a TLS folder, or neither.")
+
+
+class Acceptor(Generic[T]):
+    """Authenticates each new connection on a thread, so that a silent one holds up nobody."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        check: Callable[[socket.socket], T],
+        admit: Callable[[T], object],
+    ) -> None:
+        listener.setblocking(False)
+        self._listener = listener
+        self._check = check
+        self._admit = admit
+        self._pending: dict[socket.socket, None] = {}
+
+    def accept(self) -> None:
+        """Call when the listener is readable."""
+        try:
+            sock, _ = self._listener.accept()
+        except OSError:
+            return
+        self.close_pending(keep=MAX_PENDING - 1)
+        self._pending[sock] = None
+        threading.Thread(target=self._greet, args=(sock,), daemon=True).start()
+
+    def close_pending(self, keep: int = 0) -> None:
+        """Close the connections that have not authenticated yet, except the newest `keep`."""
+        for sock in list(self._pending)[: -keep or None]:
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+    def _greet(self, sock: socket.socket) -> None:
+        try:
+            checked = self._check(sock)
+        except OSError:
+            sock.close()
+            return
+        finally:
+            del self._pending[sock]
+        self._admit(checked)

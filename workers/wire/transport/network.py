@@ -1,0 +1,75 @@
+"""How the processes of a run reach the coordinator and the servers."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from workers.wire.transport import handshake
+from workers.wire.transport.link import Link
+from workers.wire.transport.poller import Poller
+
+
+class Network(Protocol):
+    is_remote: bool  # If not, each process inherits its link to the coordinator.
+
+    def dial_coordinator(self, id: int) -> Link:
+        """A worker's link."""
+
+    def dial_twice(self, id: int | None) -> tuple[Link, Link]:
+        """The control and bulk links of a server, or with None of the supervisor."""
+
+    def listen(self, poller: Poller, admit: Callable[[Link], object]) -> str:
+        """Have `poller` call `admit` for each caller who proves the token; return the address."""
+
+    def dial(self, address: str) -> Link:
+        """Connect to a server. Raises TimeoutError if it is there but busy, or another OSError."""
+
+
+class OneMachine:
+    """Unix sockets, with a token that only this supervisor's children know."""
+
+    is_remote = False
+
+    def __init__(self, scratch: str) -> None:
+        self._token = os.urandom(32)
+        # Linux has names outside the file system, which nobody needs to clean up.
+        self._prefix = "\0coordinator-" if sys.platform == "linux" else f"{scratch}/"
+
+    def dial_coordinator(self, id: int) -> Link:
+        raise ConnectionError("on one machine, links to the coordinator are inherited")
+
+    def dial_twice(self, id: int | None) -> tuple[Link, Link]:
+        raise ConnectionError("on one machine, links to the coordinator are inherited")
+
+    def listen(self, poller: Poller, admit: Callable[[Link], object]) -> str:
+        address = self._prefix + os.urandom(8).hex()
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+        answer(poller, listener, partial(handshake.prove, token=self._token, dialled=False), admit)
+        return address
+
+    def dial(self, address: str) -> Link:
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            sock.connect(address)
+            return handshake.prove(sock, self._token, dialled=True).link()
+        except BaseException:
+            sock.close()
+            raise
+
+
+def answer(
+    poller: Poller,
+    listener: socket.socket,
+    check: Callable[[socket.socket], handshake.Channel],
+    admit: Callable[[Link], object],
+) -> None:
+    """Have `poller` call `admit` for each caller who passes `check`."""
+    acceptor = handshake.Acceptor(
+        listener, check, lambda channel: poller.call_soon(partial(admit, channel.link()))
+    )
+    poller.watch(listener, acceptor.accept)

@@ -1,0 +1,189 @@
+"""Running one batch of closures, and saying exactly once what became of it."""
+
+import os
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from pickle import dumps, loads
+from types import CoroutineType
+from typing import Any, TypeVar
+
+from workers.common import gpus
+from workers.common.errors import Interrupted, SerializationError
+from workers.process.arguments import SpawnArguments
+from workers.process.interrupts import InterruptGuard
+from workers.process.progress import call_id
+from workers.wire.protocol.base import Failure, Payload
+from workers.wire.protocol.worker import BatchResult, Ending, Reading, RunBatch, Start
+from workers.wire.serialization import failures
+from workers.wire.serialization.functions import WHOLE, load_code, with_changes
+from workers.wire.serialization.payloads import Buffers, pack, unpack
+from workers.worker.attempts import Attempts, inherited
+from workers.worker.link import CoordinatorLink
+from workers.worker.resources import BuildFailed
+from workers.worker.servers import ServerConnections
+
+T = TypeVar("T")
+
+_SMALL = frozenset({type(None), bool, float})
+
+
+class BatchRunner:
+    def __init__(
+        self,
+        start: Start,
+        arguments: SpawnArguments,
+        link: CoordinatorLink,
+        attempts: Attempts,
+        guard: InterruptGuard,
+        servers: ServerConnections,
+    ) -> None:
+        self._start = start
+        self._host = arguments.host
+        self._progress = arguments.progress
+        self._system = arguments.system
+        self._now = arguments.system.now
+        self._link = link
+        self._attempts = attempts
+        self._guard = guard
+        self._servers = servers
+        self._pid = os.getpid()
+
+    def run(self, batch: RunBatch) -> None:
+        result, began = BatchResult([], 0.0), self._now()
+        self._attempts.begin_batch(batch)
+        self._progress.begin(batch.batch, batch.watched)
+        try:
+            self._run_closures(batch, result)
+        except BaseException as error:
+            self._guard.call_id = 0
+            self._explain(error, batch, result)
+        self._exit_if_forked()
+        self._progress.end()
+        self._link.finish_batch(batch.batch)
+        self._attempts.call_id, result.seconds = 0, self._now() - began
+        if result.marks:
+            result.marks.append(self._now())
+        batch.calls = []  # Large arguments go back to their pool before the result is read.
+        self._link.send(result)
+
+    def _run_closures(self, batch: RunBatch, result: BatchResult) -> None:
+        """This is the hot loop. An error, or a large result, ends the batch early."""
+        guard, attempts, values = self._guard, self._attempts, result.values
+        claim, mark_loaded = self._progress.claim, self._progress.mark_loaded
+        value: Payload | None = None
+        key = None
+        calls = (
+            _timed(batch.calls, result.marks, self._now) if self._start.is_traced else batch.calls
+        )
+        for call, (_, _, function, payload) in enumerate(calls, call_id(batch.batch, 0)):
+            if not claim(call, value):  # type: ignore[arg-type]
+                return
+            attempts.call_id = call
+            try:
+                if function != key:
+                    key, code = function, batch.functions[function]
+                    base, names = (None, ()) if code == WHOLE else load_code(code)
+                args, kwargs, extra = loads(payload) if type(payload) is bytes else unpack(payload)
+            except (BuildFailed, SerializationError):
+                raise
+            except Exception as error:
+                raise self._unreadable(error) from error
+            fn = extra if base is None else with_changes(base, names, extra) if extra else base
+
+            guard.call_id = call
+            if mark_loaded(call):
+                guard.check()
+            if attempts.made is not None:
+                for reader in attempts.made.readers.values():
+                    reader.require_record()
+            returned = fn(*args, **kwargs) if kwargs else fn(*args)
+            if type(returned) is CoroutineType:
+                returned = self._await(returned)
+            guard.call_id = 0
+
+            if type(returned) in _SMALL or (type(returned) is int and returned.bit_length() < 64):
+                value = dumps(returned, 5)
+            else:
+                value = self._pack(returned)
+            # A value in the progress buffer could overtake the closure's reports on the link.
+            has_sent = attempts.made is not None and self._end_attempt(batch, result)
+            values.append(value)
+            if has_sent or type(value) is not bytes:
+                return
+
+    def _await(self, coroutine: "CoroutineType[Any, Any, Any]") -> Any:
+        token = inherited.set(self._attempts.running())
+        try:
+            return self._system.run_coroutine(coroutine, self._guard, self._start.async_backend)
+        finally:
+            inherited.reset(token)
+
+    def _pack(self, returned: object) -> Payload:
+        # Clean-up comes between packing and sending, and may take the result's memory away.
+        attempt = self._attempts.made
+        must_copy = self._link.is_local or (attempt is not None and attempt.clean_up is not None)
+        return pack(returned, Buffers.COPY if must_copy else Buffers.BORROW)
+
+    def _end_attempt(self, batch: RunBatch, result: BatchResult) -> bool:
+        """Release what the attempt held. Returns whether it has sent the coordinator anything."""
+        self._exit_if_forked()
+        if (attempt := self._attempts.end()) is None:
+            return False
+        self._servers.finish_write()
+        if batch.leases:
+            readers = [attempt.readers.get(lease.dataset) for lease in batch.leases]
+            result.readings = [each.reading() if each else Reading(0, False) for each in readers]
+        if attempt.clean_up is not None:
+            attempt.clean_up()
+        return attempt.has_sent
+
+    def _explain(self, error: BaseException, batch: RunBatch, result: BatchResult) -> None:
+        was_cancelled = self._attempts.call_id == self._progress.interrupted_call
+        try:
+            self._attempts.keep_leftover_threads()
+            self._end_attempt(batch, result)
+        except Exception:
+            traceback.print_exc()
+        ends = (StopIteration, StopAsyncIteration)
+        is_wrapped = isinstance(error, RuntimeError) and isinstance(error.__cause__, ends)
+        if isinstance(error, ends) or (is_wrapped and batch.leases):
+            result.ending = Ending.END_OF_DATA
+            if batch.leases and not any(reading.exhausted for reading in result.readings):
+                stray = RuntimeError("StopIteration escaped, though the dataset has not ended")
+                stray.__cause__ = error
+                result.failure = failures.capture(stray)
+        elif isinstance(error, Interrupted) or (was_cancelled and not isinstance(error, Exception)):
+            result.ending = Ending.INTERRUPTED
+        elif isinstance(error, BuildFailed):
+            result.ending, result.failure = Ending.RAISED, error.failure
+        else:
+            result.ending, result.failure = Ending.RAISED, self._capture(error)
+            result.is_poisoned = gpus.is_poisoned()
+
+    def _capture(self, error: BaseException) -> Failure:
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_globals is globals():
+            frames = frames.tb_next
+        BaseException.with_traceback(error, frames)
+        if isinstance(error, ModuleNotFoundError):
+            error.add_note(f"Host {self._host} lacks that module. Install it there.")
+        elif type(error).__name__ == "BdbQuit":
+            error.add_note("A worker has no terminal. For a debugger, use `workers=0`.")
+        return failures.capture(error)
+
+    def _exit_if_forked(self) -> None:
+        if os.getpid() != self._pid:  # A closure has forked, and the child has returned from it.
+            os._exit(0)
+
+    def _unreadable(self, error: Exception) -> SerializationError:
+        remedy = " Install it there, or put it on `sys.path` before the coordinator starts."
+        return SerializationError(
+            f"the closure could not be unpickled on host {self._host}: "
+            f"{type(error).__name__}: {error}." + (remedy if isinstance(error, ImportError) else "")
+        )
+
+
+def _timed(calls: Iterable[T], marks: list[float], now: Callable[[], float]) -> Iterator[T]:
+    for call in calls:
+        marks.append(now())
+        yield call

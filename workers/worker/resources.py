@@ -1,0 +1,65 @@
+"""What handles stand for inside a worker. `workers.common.handles` has the whole story."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from workers.common.handles import PerWorkerDescription, WorkerInfo
+from workers.process.progress import ProgressBuffer
+from workers.wire.protocol.base import Failure
+from workers.wire.protocol.supervisor import LoadValue, ShareValue
+from workers.wire.serialization.payloads import unpack
+from workers.wire.serialization.tensors import watching
+from workers.wire.transport.link import Link
+
+
+class Resource(NamedTuple):
+    get: Callable[[], Any]  # It gives what a closure gets in place of the handle.
+    close: Callable[[], object] = lambda: None
+
+
+class BuildFailed(Exception):
+    """A closure has taken a handle whose resource could not be built."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def broken(failure: Failure) -> Resource:
+    def get() -> NoReturn:
+        raise BuildFailed(failure)
+
+    return Resource(get)
+
+
+def per_worker_value(description: PerWorkerDescription, worker: WorkerInfo) -> Resource:
+    value, close = description.make(worker), description.close
+    return Resource(lambda: value, lambda: None if close is None else close(value))
+
+
+class SharedValue:
+    """A worker's view of a shared value, of which the supervisor keeps the host's one copy."""
+
+    def __init__(self, handle: int, supervisor: Link, progress: ProgressBuffer) -> None:
+        self._handle = handle
+        self._supervisor = supervisor
+        self._progress = progress
+        self._updates_seen = self._version = -1
+        self._was_written: Callable[[], bool] = lambda: False
+
+    def get(self) -> Any:
+        if self._was_written():  # A closure has changed a tensor in it, so it is loaded afresh.
+            self._updates_seen = self._version = -1
+        if (updates := self._progress.shared_updates) != self._updates_seen:
+            answer = self._ask()
+            if answer.value is not None:
+                with watching() as self._was_written:
+                    self._value = unpack(answer.value, read_only=True)
+            self._updates_seen, self._version = updates, answer.version
+        return self._value
+
+    def _ask(self) -> ShareValue:
+        self._supervisor.send(LoadValue(self._handle, self._version))
+        while not (answers := self._supervisor.receive()):
+            pass
+        assert isinstance(answers[0], ShareValue)
+        return answers[0]
