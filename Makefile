@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST ?= .venv-lowest
 
-.PHONY: demo test test-all test-lowest lint bench soak
+.PHONY: demo test test-all test-gpu test-lowest lint bench soak
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-examples
@@ -15,6 +15,9 @@ test: $(VENV)/.with-test
 
 test-all: $(VENV)/.with-test-all
 	$(BIN)/python -m pytest
+
+test-gpu: $(VENV)/.with-test-all
+	$(BIN)/python -m pytest tests/torch/test_gpu.py
 
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/python -m pytest -m "not slow" $(ARGS)

@@ -8,6 +8,7 @@ from coordinator import platform_check as platform_check
 # isort: split
 from coordinator.api.blocking import Coordinator
 from coordinator.api.partial_runs import PartialRun
+from coordinator.api.steps import Step
 from coordinator.api.values import AsyncRemoteValue, RemoteValue
 from coordinator.core import Statistics
 from coordinator.state.handles import Dataset, PerWorker, Shared
@@ -27,7 +28,7 @@ from workers.common.errors import (
     WorkerStartError,
 )
 from workers.common.handles import Shard, WorkerInfo
-from workers.common.hosted import idempotent, read_only
+from workers.common.hosted import accumulated, idempotent, read_only
 from workers.common.modes import Async
 from workers.common.variable import Variable
 from workers.worker.context import Context, current
@@ -37,6 +38,7 @@ __all__ = [
     "Async",
     "AsyncCoordinator",
     "AsyncRemoteValue",
+    "BackgroundSave",
     "CancellationManager",
     "Checkpoint",
     "CheckpointError",
@@ -62,10 +64,12 @@ __all__ = [
     "Shard",
     "Shared",
     "Statistics",
+    "Step",
     "Variable",
     "WorkerCrashed",
     "WorkerInfo",
     "WorkerStartError",
+    "accumulated",
     "current",
     "idempotent",
     "open_coordinator",
@@ -80,13 +84,14 @@ for _member in map(globals().get, __all__):
 if TYPE_CHECKING:
     from coordinator.api.awaiting import AsyncCoordinator, open_coordinator
     from coordinator.checkpoints.folder import Checkpoint
-    from coordinator.checkpoints.handle import Checkpoints
+    from coordinator.checkpoints.handle import BackgroundSave, Checkpoints
     from coordinator.clusters.listening import ListeningCluster
     from coordinator.clusters.ray import RayCluster
 else:
     # Workers import this package too, and need none of these.
     _LAZY = {
         "AsyncCoordinator": "api.awaiting",
+        "BackgroundSave": "checkpoints.handle",
         "Checkpoint": "checkpoints.folder",
         "Checkpoints": "checkpoints.handle",
         "ListeningCluster": "clusters.listening",

@@ -5,10 +5,11 @@ python -m deploy.train FOLDER [--ray]
 
 import argparse
 import logging
+import signal
 import sys
 
 import coordinator
-from examples.digits import PLANNED_UPDATES, train
+from examples.digits import STEPS, micro_batch, report, setting
 
 parser = argparse.ArgumentParser(description="Train the digits example on a cluster.")
 parser.add_argument("folder", help="for checkpoints; only this process needs to see it")
@@ -20,6 +21,14 @@ if arguments.ray:
     cluster = coordinator.RayCluster()
 else:
     cluster = coordinator.ListeningCluster.from_environment()
-accuracy, updates = train(arguments.folder, cluster=cluster, workers=None)  # all that there are
-print(f"Test accuracy {accuracy:.1%} after {updates} of {PLANNED_UPDATES} planned updates")
-sys.exit(not (accuracy >= 0.97 and updates == PLANNED_UPDATES))
+
+# `workers=None` takes all that there are. However many that is, the weights are the same.
+with coordinator.Coordinator(workers=None, cluster=cluster, seed=0, threads_per_worker=1) as c:
+    opt, data = setting(c)
+    # As a container's first process, this one would ignore a SIGTERM that it did not handle.
+    saving = {"checkpoints": c.checkpoints(arguments.folder), "save_on": signal.SIGTERM}
+    for step in c.steps(micro_batch, opt, data, accumulate=4, stop=STEPS, **saving):
+        if step.number % 20 == 0:
+            logging.info("step %d: loss %.3f", step.number, sum(step.values) / len(step.values))
+    accuracy, _ = report(f"After step {c.global_step}", opt.params())
+sys.exit(bool(accuracy < 0.97))

@@ -1,27 +1,41 @@
-"""Policy gradients on CartPole: workers play episodes with shared, versioned weights.
+"""Policy gradients on CartPole, with rollouts that run one step ahead of the learner.
 
     python examples/cartpole.py
 
-Each worker keeps one environment. The weights go to each host once for each version, however
-many episodes use them.
+`max_staleness=1` keeps the workers playing while a step is applied, and no episode is played with
+weights that are more than one step old. One rollout hangs, and `timeout` ends it.
 """
 
 import sys
+import time
 
 import gymnasium
 import numpy as np
 
 import coordinator
 
-MAX_VERSIONS, EPISODES, DISCOUNT, RATE = 100, 24, 0.99, 0.5
-SCALE = np.array([2.4, 1.0, 0.1, 0.7])  # brings the four observations to about the same size
+MAX_STEPS, ROLLOUTS, EPISODES, DISCOUNT, RATE = 150, 4, 6, 0.99, 0.4
+SCALE = np.array([2.4, 1.0, 0.1, 0.7])  # This brings the four observations to about the same size.
 SOLVED = gymnasium.spec("CartPole-v1").reward_threshold
 
 
-def play(env, policy):
-    """One episode: the version played, and the gradient of each action's log-probability."""
-    version, weights = policy
-    rng = coordinator.current().rng  # the same numbers again if this episode is retried
+class Policy:
+    def __init__(self):
+        self.version, self.weights = 0, np.zeros(4)
+
+    @coordinator.read_only
+    def read(self):
+        return self.version, self.weights
+
+    @coordinator.accumulated
+    def ascend(self, gradient):
+        self.version += 1
+        self.weights = self.weights + RATE * gradient / np.linalg.norm(gradient)
+
+
+def play(env, weights):
+    """One episode. Returns the gradient of each action's log-probability."""
+    rng = coordinator.current().rng
     observation, _ = env.reset(seed=int(rng.integers(2**31)))
     gradients, is_over = [], False
     while not is_over:
@@ -31,38 +45,45 @@ def play(env, policy):
         gradients.append((action - chance) * features)
         observation, _, fell, timed_out, _ = env.step(action)
         is_over = fell or timed_out
-    return version, np.array(gradients)
+    return np.array(gradients)
 
 
-def direction(episodes):
-    """REINFORCE. Each step earns 1, so an episode's returns follow from its length."""
+def rollout(env, policy, hangs_at):
+    """REINFORCE. Each move earns 1, so an episode's returns follow from its length."""
+    me, (version, weights) = coordinator.current(), policy.read()
+    assert version >= me.step - 2, "the weights are more than one step old"
+    if (me.step, me.rank) == (hangs_at, 0):
+        time.sleep(3600)
+    episodes = [play(env, weights) for _ in range(EPISODES)]
     left = np.concatenate([np.arange(len(episode), 0, -1) for episode in episodes])
     returns = 1 - DISCOUNT**left
-    gradient = (returns - returns.mean()) @ np.concatenate(episodes)
-    return gradient / np.linalg.norm(gradient)
+    policy.ascend((returns - returns.mean()) @ np.concatenate(episodes))
+    return len(left) / EPISODES
 
 
 def main():
     with coordinator.Coordinator(workers=2, seed=0) as c:
         env = c.per_worker(lambda worker: gymnasium.make("CartPole-v1"), lambda env: env.close())
-        policy = c.share((0, weights := np.zeros(4)))
+        policy = c.host(Policy)
 
-        def rollouts(count, version):
-            played = c.fetch([c.schedule(play, env, policy) for _ in range(count)])
-            assert all(seen == version for seen, _ in played), "an episode saw stale weights"
-            episodes = [episode for _, episode in played]
-            return episodes, np.mean([len(episode) for episode in episodes])
+        def mean_reward(episodes):
+            weights = policy.read()[1]
+            played = c.fetch([c.schedule(play, env, weights) for _ in range(episodes)])
+            return np.mean([len(episode) for episode in played])
 
-        for version in range(MAX_VERSIONS):
-            episodes, reward = rollouts(EPISODES, version)
-            print(f"version {version}: mean reward {reward:.0f}")
-            if reward >= 495:
-                break
-            weights = weights + RATE * direction(episodes)
-            policy.set((version + 1, weights))
-        else:
-            return False
-        _, reward = rollouts(100, version)
+        def train(hangs_at=None):
+            options = {"accumulate": ROLLOUTS, "stop": MAX_STEPS, "max_staleness": 1, "timeout": 5}
+            for step in c.steps(rollout, env, policy, hangs_at, **options):
+                print(f"step {step.number}: mean reward {np.mean(step.values):.0f}")
+                if np.mean(step.values) >= 490 and mean_reward(50) >= 490:
+                    break
+
+        try:
+            train(hangs_at=3)
+        except coordinator.ClosureTimeout:
+            print(f"A rollout hung and was stopped. Step {c.global_step + 1} runs again")
+            train()
+        reward = mean_reward(100)
 
     print(f"Mean reward {reward:.0f} over 100 fresh episodes; {SOLVED:.0f} counts as solved")
     return reward >= SOLVED

@@ -1,15 +1,16 @@
-"""Asynchronous parameter-server training that shrugs off three faults.
+"""Training through a killed worker, an error and a killed server, to the very same weights.
 
     python examples/digits.py [FOLDER]
 
 Stop it at any point and run it again with the same folder, and it resumes.
 """
 
+import hashlib
 import logging
 import os
 import signal
 import sys
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from rich.logging import RichHandler
@@ -17,9 +18,8 @@ from rich.progress import Progress
 
 import coordinator
 
-EPOCHS, SHARDS, BATCHES = 40, 4, 44
-PLANNED_UPDATES = EPOCHS * BATCHES
-FAULTS = {5: "kill a worker", 10: "compute a NaN", 15: "kill the server"}  # by epoch
+STEPS, SHARDS, BATCHES = 440, 4, 44
+FAULTS = {100: "kill a worker", 200: "compute a NaN", 300: "kill the server"}  # After these steps.
 
 
 class Adam:
@@ -34,21 +34,15 @@ class Adam:
     def params(self):
         return self.weights
 
-    @coordinator.read_only
-    def updates(self):
-        return self.steps
-
+    @coordinator.accumulated  # It runs once a step, with the mean of the micro-batches' gradients.
     def apply(self, grads):
         self.steps += 1
-        rate = 0.01 * (1 - self.steps / PLANNED_UPDATES)
+        rate = 0.03 * (1 - self.steps / STEPS)
         rate *= (1 - 0.999**self.steps) ** 0.5 / (1 - 0.9**self.steps)
         for w, g, mean, square in zip(self.weights, grads, self.mean, self.square, strict=True):
             mean += 0.1 * (g - mean)
             square += 0.001 * (g * g - square)
             w -= rate * mean / (np.sqrt(square) + 1e-8)
-
-    def die(self):
-        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def initial_weights():
@@ -76,66 +70,89 @@ def batches(x, y, shard):
     """One shard's part of an epoch: the same batches whenever it is made again."""
     rng = np.random.default_rng(shard.seed)
     rows = rng.permutation(np.arange(shard.index, len(x), shard.count))
-    for number, batch in enumerate(np.array_split(rows, BATCHES // shard.count)):
-        yield number, x[batch] + rng.normal(0, 0.1, (len(batch), 64)), y[batch]
+    for batch in np.array_split(rows, BATCHES // shard.count):
+        yield x[batch] + rng.normal(0, 0.1, (len(batch), 64)), y[batch]
 
 
-def step(opt, data, fault):
+def micro_batch(opt, data, fault=None):
     """Runs on a worker, where the handles `opt` and `data` arrive ready to use."""
-    number, x, y = next(data)
-    if (data.shard.index, number, coordinator.current().attempt) != (0, 5, 0):
-        fault = None
-    if fault == "kill the server":
-        opt.die()
+    me, (x, y) = coordinator.current(), next(data)
+    fault = fault if (me.rank, me.attempt) == (1, 0) else None
     loss, grads = loss_and_grads(opt.params(), x * np.nan if fault == "compute a NaN" else x, y)
     if not np.isfinite(loss):
         raise FloatingPointError("the loss is not finite")
-    opt.apply(grads)  # applied once, even though this step is about to be killed and retried
+    opt.apply(grads)
     if fault == "kill a worker":
         os.kill(os.getpid(), signal.SIGKILL)
     return loss
 
 
-def train(folder, **options):
+@cache
+def split():
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 
     x, y = load_digits(return_X_y=True)
-    x, x_test, y, y_test = train_test_split(x / 16, y, test_size=0.25, random_state=0, stratify=y)
-    faults, rollbacks = dict(FAULTS), 0
+    return train_test_split(x / 16, y, test_size=0.25, random_state=0, stratify=y)
 
-    with coordinator.Coordinator(**{"workers": 2, **options}) as c, Progress() as progress:
-        opt = c.host(Adam, initial_weights())
-        data = c.dataset(partial(batches, x, y), shards=SHARDS)
-        saves = c.checkpoints(folder, keep=3)
-        if (meta := saves.restore()) is None:
-            saves.save(meta := {"epoch": 0})
-        if epoch := meta["epoch"]:
-            print(f"Resuming after epoch {epoch} of {EPOCHS}. To start afresh, delete {folder}")
-        bar = progress.add_task("training", total=EPOCHS, completed=epoch)
 
-        while epoch < EPOCHS:
-            if fault := faults.pop(epoch, None):
-                print(f"Epoch {epoch}: one step will {fault}")
-            try:
-                losses = c.epoch(step, opt, data, fault)
-                saves.save({"epoch": (epoch := epoch + 1)})
-                progress.update(bar, completed=epoch, description=f"loss {np.mean(losses):.3f}")
-            except (FloatingPointError, coordinator.ServerLost) as error:
-                if (rollbacks := rollbacks + 1) > 5:
-                    raise
-                epoch = saves.restore()["epoch"]  # nothing is still running, nothing can write
-                print(f"Caught {type(error).__name__}; back to the start of epoch {epoch}")
+def setting(c):
+    x, _, y, _ = split()
+    return c.host(Adam, initial_weights()), c.dataset(partial(batches, x, y), shards=SHARDS)
 
-        _, logits = forward(opt.params(), x_test)
-        return np.mean(logits.argmax(1) == y_test), opt.updates()
+
+def report(title, weights):
+    _, x, _, y = split()
+    accuracy = np.mean(forward(weights, x)[1].argmax(1) == y)
+    digest = hashlib.sha256(b"".join(each.tobytes() for each in weights)).hexdigest()[:16]
+    print(f"{title}: test accuracy {accuracy:.1%}, digest of the weights {digest}")
+    return accuracy, digest
+
+
+def train_calmly():
+    with coordinator.Coordinator(workers=1, seed=0, threads_per_worker=1) as c:
+        opt, data = setting(c)
+        for _ in c.steps(micro_batch, opt, data, accumulate=4, stop=STEPS):
+            pass
+        return opt.params()
+
+
+def train_through_faults(folder):
+    with coordinator.Coordinator(workers=2, seed=0, threads_per_worker=1) as c, Progress() as bar:
+        (opt, data), fault, faults = setting(c), c.share(None), dict(FAULTS)
+        task = bar.add_task("training", total=STEPS)
+        saving = {"checkpoints": c.checkpoints(folder), "save_seconds": 0.5}
+
+        def sabotage(what):
+            fault.set(what)
+            if what:
+                print(f"After step {c.global_step}, the demo will {what}")
+            if what == "kill the server":
+                os.kill(c.statistics().servers[0].pid, signal.SIGKILL)
+
+        # This is the training loop. A lost worker or server needs no code in it.
+        def train():
+            for step in c.steps(micro_batch, opt, data, fault, accumulate=4, stop=STEPS, **saving):
+                bar.update(task, completed=step.number, description=f"{np.mean(step.values):.3f}")
+                sabotage(faults.pop(step.number, None))
+
+        try:
+            train()
+        except FloatingPointError:
+            print(f"Caught FloatingPointError. Step {c.global_step + 1} is absent, and runs again")
+            sabotage(None)
+            train()
+        if faults:
+            print(f"It resumed from {folder}, past a fault. Delete that folder to start afresh")
+        return opt.params()
 
 
 if __name__ == "__main__":
-    events = logging.getLogger("coordinator")  # silent until it is given a handler
+    calm = train_calmly()
+    events = logging.getLogger("coordinator")  # It is silent until it is given a handler.
     events.addHandler(RichHandler(show_path=False, show_time=False))
     events.addFilter(lambda record: not record.event.startswith("checkpoint"))
     events.setLevel(logging.INFO)
-    accuracy, updates = train(sys.argv[1] if len(sys.argv) > 1 else "run")
-    print(f"Test accuracy {accuracy:.1%} after {updates} of {PLANNED_UPDATES} planned updates")
-    sys.exit(not (accuracy >= 0.97 and updates == PLANNED_UPDATES))
+    stormy = train_through_faults(sys.argv[1] if len(sys.argv) > 1 else "run")
+    accuracy, digest = report("Two workers, three faults", stormy)
+    sys.exit(report("One worker, with no fault", calm)[1] != digest or bool(accuracy < 0.97))

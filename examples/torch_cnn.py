@@ -2,7 +2,7 @@
 
     python examples/torch_cnn.py
 
-It must come within one point of the same network trained in a plain loop.
+It must come within one point of a plain loop that has the same batch size.
 """
 
 import os
@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy
 import coordinator
 import coordinator.torch
 
-EPOCHS, SHARDS, BATCHES = 15, 4, 44
+EPOCHS, SHARDS, STEPS_AN_EPOCH = 15, 2, 22
 
 
 def make_net():
@@ -34,7 +34,7 @@ def make_optimizer(net):
 
 
 def make_scheduler(optimizer):
-    return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * BATCHES)
+    return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * STEPS_AN_EPOCH)
 
 
 def batches(x, y, count, seed):
@@ -44,16 +44,15 @@ def batches(x, y, count, seed):
 
 def shard_of(x, y, shard):
     mine = slice(shard.index, None, shard.count)
-    return enumerate(batches(x[mine], y[mine], BATCHES // shard.count, shard.seed))
+    return batches(x[mine], y[mine], STEPS_AN_EPOCH, shard.seed)
 
 
-def step(model, data):
-    number, (x, y) = next(data)
-    with model.step() as net:  # this worker's module, with the server's current weights
+def micro_batch(model, data):
+    me, (x, y) = coordinator.current(), next(data)
+    with model.step() as net:  # This is the worker's module, with the current weights.
         loss = cross_entropy(net(x), y, label_smoothing=0.1)
         loss.backward()
-    # The server has stepped. The retry of this closure will not make it step again.
-    if (data.shard.epoch, data.shard.index, number, coordinator.current().attempt) == (3, 0, 5, 0):
+    if (me.step, me.rank, me.attempt) == (70, 0, 0):
         os.kill(os.getpid(), signal.SIGKILL)
     return loss.item()
 
@@ -62,9 +61,9 @@ def train_on_workers(x, y):
     with coordinator.Coordinator(workers=2, preload=["torch"], seed=0) as c:
         model = coordinator.torch.host(c, make_net, make_optimizer, make_scheduler)
         data = c.dataset(partial(shard_of, x, y), shards=SHARDS)
-        for epoch in range(EPOCHS):
-            losses = c.epoch(step, model, data)
-            print(f"epoch {epoch}: loss {sum(losses) / len(losses):.3f}")
+        for step in c.steps(micro_batch, model, data, accumulate=SHARDS, epochs=EPOCHS):
+            if step.number % STEPS_AN_EPOCH == 0:
+                print(f"epoch {step.epoch}: loss {sum(step.values) / SHARDS:.3f}")
         net = make_net()
         net.load_state_dict(model.state_dict())
         return net, model.steps(), c.statistics().workers_lost
@@ -74,7 +73,7 @@ def train_serially(x, y):
     net = make_net()
     scheduler = make_scheduler(optimizer := make_optimizer(net))
     for epoch in range(EPOCHS):
-        for images, labels in batches(x, y, BATCHES, epoch):
+        for images, labels in batches(x, y, STEPS_AN_EPOCH, epoch):
             optimizer.zero_grad()
             cross_entropy(net(images), labels, label_smoothing=0.1).backward()
             optimizer.step()
@@ -93,11 +92,11 @@ def main():
     def accuracy(net):
         return (net.eval()(x_test).argmax(1) == y_test).float().mean().item()
 
-    torch.set_num_threads(1)  # threads only slow a network this small
+    torch.set_num_threads(1)  # Threads only slow a network this small.
     net, steps, lost = train_on_workers(x, y)
     ours, serial = accuracy(net), accuracy(train_serially(x, y))
     print(f"Accuracy {ours:.1%} (serial {serial:.1%}); {steps} steps; workers lost: {lost}")
-    is_exact = steps == net[1].num_batches_tracked == EPOCHS * BATCHES
+    is_exact = steps == net[1].num_batches_tracked / SHARDS == EPOCHS * STEPS_AN_EPOCH
     return serial > 0.97 and ours >= serial - 0.01 and is_exact and lost == 1
 
 

@@ -47,7 +47,7 @@ def jax():
 def port():
     """A port on loopback that refuses calls until the test listens on it.
 
-    It sessions bound, so the kernel hands it to nobody else meanwhile.
+    It stays bound, so the kernel hands it to nobody else meanwhile.
     """
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

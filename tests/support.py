@@ -1,6 +1,7 @@
 """Ways for a test and its closures to wait for each other, with no guess at how long it takes."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -137,3 +138,10 @@ def waiting_calls(c):
     """How many calls are waiting on the queue. No public name tells a test that."""
     runtime = c._session.runtime
     return runtime.read(lambda: len(runtime._watchers._by_topic.get(Topic.PHASE, ())))
+
+
+def tcp_bytes(pid):
+    """What a process has sent and received on its open TCP connections, as the kernel counts."""
+    rows = re.split(r"\n(?=\S)", run("ss", "--tcp", "--info", "--processes", "--numeric"))
+    own = " ".join(row for row in rows if f"pid={pid}," in row)
+    return sum(map(int, re.findall(r"bytes_(?:acked|received):(\d+)", own)))

@@ -104,7 +104,7 @@ def full_name(module):
 
 
 def bounds(table):
-    """The first cell of each row in one of the two tables, and the figures in the second."""
+    """The first cell of each row in one of the last two tables, and the figures in the second."""
     tables = re.findall(r"\|---\|\n((?:\|.*\n)+)", prose(ROOT / "docs/promises.md"))
     for row in tables[table].splitlines():
         what, bound, _ = row.strip("| ").split(" | ")
@@ -116,12 +116,12 @@ def test_the_stated_defaults_are_the_real_ones():
     options = inspect.signature(coordinator.Coordinator).parameters
     defaults = {name: option.default for name, option in options.items()}
     defaults["retries"] = Options().retries
-    for names, stated in bounds(0):
+    for names, stated in bounds(-2):
         assert stated == [defaults[name] for name in re.findall(r"\w+", names)]
 
 
 def test_the_stated_fixed_bounds_are_the_real_ones():
-    for (what, stated), (start, constants) in zip(bounds(1), BOUNDS.items(), strict=True):
+    for (what, stated), (start, constants) in zip(bounds(-1), BOUNDS.items(), strict=True):
         groups = [group.split(":") for group in constants.split()]
         names = [
             f"{full_name(module)}:{name}" for module, names in groups for name in names.split(",")

@@ -23,10 +23,16 @@ with coordinator.Coordinator() as c:
     reveal_type(c.schedule(plain).fetch())
     reveal_type(c.schedule(asynchronous, timeout=1).fetch())
     reveal_type(c.fetch([c.schedule(plain)]))
+    reveal_type(next(c.steps(plain)).values)
+    data: coordinator.Dataset = c.dataset(lambda shard: [shard.index], shards=1)
+    reveal_type(c.checkpoints("run").save(background=True).fetch().step)
+    reveal_type(c.variable([0.0]).assign_add(1))
 
 async def main() -> None:
     async with coordinator.open_coordinator(2, grace=1) as a:
         reveal_type(await (await a.schedule(plain)).fetch())
+        reveal_type((await a.checkpoints("run").save()).number)
+        reveal_type(await (await a.variable([0.0])).assign_add(1))
 """
 
 
@@ -55,4 +61,14 @@ def test_an_install_runs_the_example_and_carries_its_types(tmp_path, source):
             "builtins.", ""
         )
         revealed = [line.split('"')[1] for line in said.splitlines() if "Revealed" in line]
-        assert revealed == ["int", "str", "list[int]", "int"]
+        assert revealed == [
+            "int",
+            "str",
+            "list[int]",
+            "list[int]",
+            "int",
+            "None",
+            "int",
+            "int",
+            "None",
+        ]

@@ -14,7 +14,7 @@ from tests.support import ROOT
 
 SHARED = """as_completed cancel_all cancellation_manager checkpoints dataset diagnostics done epoch
     executor fetch gang generation host join map partial_run per_worker reports resize schedule
-    share statistics variable"""
+    share statistics variable steps global_step"""
 FAULTS = "cut_off delay freeze heal kill reset"
 MEMBERS = {
     "coordinator": """AsyncCoordinator AsyncRemoteValue CancellationManager CheckpointError
@@ -22,7 +22,7 @@ MEMBERS = {
         Interrupted ListeningCluster RayCluster RemoteError RemoteValue SerializationError
         ServerLost WorkerCrashed WorkerStartError current idempotent open_coordinator read_only
         Async Checkpoint Checkpoints Context Dataset PartialRun PerWorker Records Shard Shared
-        Statistics Variable WorkerInfo""",
+        Statistics Variable WorkerInfo accumulated BackgroundSave Step""",
     "Coordinator": f"{SHARED} close",
     "AsyncCoordinator": f"{SHARED} aclose",
     "RemoteValue": "cancel done fetch",
@@ -32,19 +32,21 @@ MEMBERS = {
         register start_cancel""",
     "CancelableFunction": "",
     "Statistics": """cancelled draining failed generation inflight queued queued_bytes retried
-        scheduled servers succeeded workers workers_lost""",
+        scheduled servers succeeded workers workers_lost global_step""",
     "ProcessStatistics": "closure host index pid restarts state",
     "PerWorker": "",
     "Shared": "set",
     "Dataset": "epoch next_epoch",
     "Variable": "assign assign_add dtype gather read scatter_add shape",
     "Checkpoints": "list restore save",
-    "Checkpoint": "meta number path size time",
+    "BackgroundSave": "done fetch",
+    "Step": "epoch number values",
+    "Checkpoint": "meta number path size step time",
     "PartialRun": "cancellation_manager close feed fetch",
     "Executor": "map shutdown submit",
     "HostReport": "cores devices disk host memory packages probes python system",
     "Context": """all_reduce attempt barrier broadcast cancellation give rank rendezvous report rng
-        shield size take temporaries worker""",
+        shield size step take temporaries worker""",
     "WorkerInfo": "index restarts",
     "Temporaries": "create destroy directory lookup lookup_or_create",
     "Records": "shard",
@@ -53,7 +55,7 @@ MEMBERS = {
     "RayCluster": "",
     "SimulatedCluster": "at chaos history hosts pause reached seed server stall worker",
     "Host": f"{FAULTS} evict fail_starts",
-    "Process": FAULTS,
+    "Process": f"{FAULTS} is_alive",
 }
 
 
@@ -81,6 +83,7 @@ def test_programs_can_reach_these_names_and_no_others(start, tmp_path):
     found |= members(c.per_worker(id), c.share(0), c.variable(np.zeros(1)), manager)
     found |= members(coordinator.ListeningCluster, coordinator.RayCluster, Host, Process)
     found |= members(coordinator.testing.SimulatedCluster(), c.partial_run(int, fetches="x"))
+    found |= members(coordinator.BackgroundSave, coordinator.Step(1, 0, []))
     found["CancelableFunction"] = members(manager.get_cancelable_function(abs))["abs"]
     assert found == {kind: set(names.split()) for kind, names in MEMBERS.items()}
 

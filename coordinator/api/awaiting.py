@@ -2,9 +2,10 @@
 
 import inspect
 import itertools
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
 import anyio.abc
 import sniffio
@@ -13,6 +14,7 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from coordinator.api.base import BaseCoordinator, Keywords, session_of
 from coordinator.api.partial_runs import PartialRun
 from coordinator.api.reports import Reports
+from coordinator.api.steps import Step, plan_steps
 from coordinator.api.streams import AsyncStream, Completions, run_epoch
 from coordinator.api.values import AsyncRemoteValue, fetch_all
 from coordinator.observing.diagnostics import Probes, diagnose
@@ -23,8 +25,11 @@ from workers.common.modes import Async
 from workers.common.variable import Variable
 from workers.diagnostics.report import HostReport
 
-P = ParamSpec("P")
+if TYPE_CHECKING:
+    from coordinator.checkpoints.handle import Checkpoints
+
 T = TypeVar("T")
+P = ParamSpec("P")
 
 YIELD_EVERY = 256  # A turn of the event loop costs as much as ten calls of `schedule`.
 
@@ -115,9 +120,15 @@ class AsyncCoordinator(BaseCoordinator[Async]):
         return await self._session.hosting.host(cls, args, kwargs, name)
 
     async def variable(
-        self, array: Any, shards: int = 1, name: str | None = None
+        self,
+        array: Any,
+        shards: int = 1,
+        name: str | None = None,
+        *,
+        shape: Sequence[int] | None = None,
+        dtype: Any = None,
     ) -> Variable[Async]:
-        return await self._session.hosting.variable(array, shards, name)
+        return await self._session.hosting.variable(array, shards, name, shape, dtype)
 
     async def epoch(
         self,
@@ -127,6 +138,26 @@ class AsyncCoordinator(BaseCoordinator[Async]):
         **options: Unpack[ScheduleOptions],
     ) -> list[T]:
         return await run_epoch(self._closures, fn, args, kwargs, check_options(**options))
+
+    def steps(
+        self,
+        fn: Callable[..., T | Coroutine[Any, Any, T]],
+        *args: Any,
+        accumulate: int = 1,
+        stop: int | None = None,
+        epochs: int | None = None,
+        max_staleness: int = 0,
+        checkpoints: "Checkpoints[Async] | None" = None,
+        save_seconds: float = 60.0,
+        save_on: int | Iterable[int] = (),
+        kwargs: Keywords = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> AsyncStream[Step[T]]:
+        prepare = partial(self._closures.prepare, fn, args, kwargs)
+        plan = partial(
+            plan_steps, self._closures, prepare, options, accumulate, stop, epochs, max_staleness
+        )
+        return AsyncStream(self._steps(plan, checkpoints, save_seconds, save_on))
 
     async def gang(
         self,
@@ -203,7 +234,11 @@ def _opening(
                 with anyio.CancelScope(shield=True):
                     await tasks.start(coordinator._run_loop)
                 await session.started()
-                yield coordinator
+                try:
+                    yield coordinator
+                except (Exception, SystemExit):
+                    await session.leave_after_error()
+                    raise
                 await session.leave()
             except BaseException as raised:
                 error = raised  # It is raised outside, or the task group would wrap it.

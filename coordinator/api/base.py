@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from coordinator import checks
 from coordinator.api.partial_runs import PartialRun, open_partial_run
 from coordinator.api.session import Session
+from coordinator.api.signals import CaughtSignals
+from coordinator.api.steps import Steps
 from coordinator.api.streams import Mapped
 from coordinator.clusters.base import Cluster, HostProvider, provider_of, random_id
 from coordinator.clusters.local import LocalHost
-from coordinator.core import Settings, Statistics
+from coordinator.core import Settings, Statistics, StepPlan
 from coordinator.extras import require
 from coordinator.observing.views import MetricsTarget, open_views
 from coordinator.runtime.environments import EnvFunction
@@ -57,6 +59,7 @@ class BaseCoordinator(HasMode[M]):
         preload: Sequence[str] = (),
         env: Mapping[str, Any] | Callable[[WorkerInfo], Mapping[str, Any]] | None = None,
         seed: int | None = None,
+        threads_per_worker: int | None = None,
         gpus_per_worker: float | None = None,
         async_backend: Literal["asyncio", "trio"] | None = None,
         progress: bool = False,
@@ -81,6 +84,8 @@ class BaseCoordinator(HasMode[M]):
             preload: Modules to import once on each host, before workers are forked.
             env: Environment variables for the workers, or a function of the worker giving them.
             seed: Fixes `current().rng` and the seeds of dataset shards.
+            threads_per_worker: The compute threads of each worker and server. By default a host's
+                cores are shared among its workers, so the last bits of results follow their number.
             gpus_per_worker: How many of its host's GPUs each worker sees. With a fraction,
                 workers share one. By default each sees them all.
             async_backend: The loop for `async def` closures that name neither library.
@@ -115,6 +120,7 @@ class BaseCoordinator(HasMode[M]):
             seed=hosts.default_seed() if seed is None else checks.count("seed", seed) % 2**63,
             async_backend=async_backend or self._native_backend(),
             log_level=logging.root.level if logging.root.handlers else 0,
+            is_one_machine=hosts.is_one_machine,
             is_traced=trace is not None,
         )
         fixed_env = {} if env is None or callable(env) else checks.environment(env)
@@ -126,6 +132,9 @@ class BaseCoordinator(HasMode[M]):
             workers or 0,
             _gpus(gpus_per_worker),
             checks.seconds("server_grace", server_grace),
+            None
+            if threads_per_worker is None
+            else checks.size("threads_per_worker", threads_per_worker, 1),
         )
         with ExitStack() as opened:
             views = open_views(opened, progress, trace, metrics, top)
@@ -143,6 +152,11 @@ class BaseCoordinator(HasMode[M]):
     def generation(self) -> int:
         """0 at first, and one more after each cancel-all."""
         return self._session.core.generation
+
+    @property
+    def global_step(self) -> int:
+        """How many steps have been applied. A restore brings back the checkpoint's count."""
+        return self._session.core.global_step
 
     @property
     def cancellation_manager(self) -> CancellationManager:
@@ -189,9 +203,9 @@ class BaseCoordinator(HasMode[M]):
 
         session = self._session
         session.waits.check_open()
-        require("checkpoints", "`checkpoints`", "numpy", "safetensors")
+        require("checkpoints", "`checkpoints`", "numpy")
         folder = session.adopt_folder(Folder(path, keep, storage_options))
-        return Checkpoints(session.closures, session.calls, session.names, folder)
+        return Checkpoints(session.waits, session.packer, session.checkpointer, folder)
 
     def executor(
         self, *, timeout: float | None = None, retries: int = 3, name: str | None = None
@@ -202,6 +216,27 @@ class BaseCoordinator(HasMode[M]):
 
         options = check_options(timeout, retries, isolate=True, name=name)
         return Executor(Futures(self._closures, options))
+
+    def _steps(
+        self,
+        plan: Callable[[], StepPlan],
+        checkpoints: object,
+        save_seconds: float,
+        save_on: object,
+    ) -> Steps:
+        session, signals, saves = self._session, CaughtSignals(save_on), None
+        seconds = checks.seconds("save_seconds", save_seconds)
+        session.waits.check_open()
+        if checkpoints is not None:
+            from coordinator.checkpoints.automatic import AutomaticSaves
+            from coordinator.checkpoints.handle import folder_of
+
+            folder = folder_of(checkpoints, session.checkpointer)
+            saves = AutomaticSaves(session.closures, session.checkpointer, folder, seconds)
+        elif signals.numbers:
+            raise ValueError("`save_on` needs `checkpoints`, or there would be nowhere to save")
+        session.replace_steps(steps := Steps(session.closures, plan(), saves, signals))
+        return steps
 
     def _mapped(
         self,

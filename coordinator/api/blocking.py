@@ -3,12 +3,14 @@
 import atexit
 import threading
 import warnings
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, Self, TypeVar, Unpack, overload
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from coordinator.api.base import BaseCoordinator, Keywords
 from coordinator.api.partial_runs import PartialRun
 from coordinator.api.reports import Reports
+from coordinator.api.steps import Step, plan_steps
 from coordinator.api.streams import Completions, Stream, run_epoch
 from coordinator.api.values import RemoteValue, fetch_all
 from coordinator.observing.diagnostics import Probes, diagnose
@@ -20,6 +22,9 @@ from workers.common.modes import Sync
 from workers.common.variable import Variable
 from workers.diagnostics.report import HostReport
 from workers.wire.serialization.failures import summary
+
+if TYPE_CHECKING:
+    from coordinator.checkpoints.handle import Checkpoints
 
 T = TypeVar("T")
 
@@ -126,9 +131,22 @@ class Coordinator(BaseCoordinator[Sync]):
         """Build `cls(*args, **kwargs)` on a server, and return a handle with its methods."""
         return drive(self._session.hosting.host(cls, args, kwargs, name))
 
-    def variable(self, array: Any, shards: int = 1, name: str | None = None) -> Variable[Sync]:
-        """Host an array, split by rows into `shards` parts."""
-        return drive(self._session.hosting.variable(array, shards, name))
+    def variable(
+        self,
+        array: Any,
+        shards: int = 1,
+        name: str | None = None,
+        *,
+        shape: Sequence[int] | None = None,
+        dtype: Any = None,
+    ) -> Variable[Sync]:
+        """Host an array, split by rows into `shards` parts.
+
+        With `shape`, `array` is a function instead. Each server calls it with the `range` of its
+        own rows, so the whole array need not fit in this process. `dtype` is then float32 unless
+        it is given.
+        """
+        return drive(self._session.hosting.variable(array, shards, name, shape, dtype))
 
     def epoch(
         self,
@@ -139,6 +157,39 @@ class Coordinator(BaseCoordinator[Sync]):
     ) -> list[T]:
         """Repeat a closure until its dataset has ended, then start the dataset's next epoch."""
         return drive(run_epoch(self._closures, fn, args, kwargs, check_options(**options)))
+
+    def steps(
+        self,
+        fn: Callable[..., T | Coroutine[Any, Any, T]],
+        *args: Any,
+        accumulate: int = 1,
+        stop: int | None = None,
+        epochs: int | None = None,
+        max_staleness: int = 0,
+        checkpoints: "Checkpoints[Sync] | None" = None,
+        save_seconds: float = 60.0,
+        save_on: int | Iterable[int] = (),
+        kwargs: Keywords = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> Stream[Step[T]]:
+        """Train in steps, each of which is applied whole or not at all, and yield each one.
+
+        A step is `accumulate` calls of `fn(*args)`, its micro-batches. What they pass to methods
+        that are marked `@accumulated` is combined, and applied once when all have succeeded.
+
+        Args:
+            stop, epochs: The loop ends when `global_step`, or its dataset's epoch, reaches this.
+            max_staleness: Compute up to this many later steps meanwhile. With 0, no fault and no
+                number of workers changes a bit of the result.
+            checkpoints: Resume from these, save to them, and go back to them after a lost server.
+            save_seconds: The time between saves.
+            save_on: Signals at which to save and raise `SystemExit`, such as `signal.SIGTERM`.
+        """
+        prepare = partial(self._closures.prepare, fn, args, kwargs)
+        plan = partial(
+            plan_steps, self._closures, prepare, options, accumulate, stop, epochs, max_staleness
+        )
+        return Stream(self._steps(plan, checkpoints, save_seconds, save_on))
 
     def gang(
         self,
@@ -210,6 +261,8 @@ class Coordinator(BaseCoordinator[Sync]):
         try:
             if kind is None:
                 drive(self._session.leave())
+            elif issubclass(kind, Exception | SystemExit):
+                drive(self._session.leave_after_error())
         finally:
             self.close()
 

@@ -194,6 +194,8 @@ class Futures:
                 self._thread = thread
 
     def _deliver_all(self) -> None:
+        with self._thread_lock:  # A callback must find this thread in `_thread`.
+            pass
         while True:
             is_idle = not self._deliver_next()
             with self._thread_lock:

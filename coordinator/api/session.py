@@ -1,11 +1,15 @@
 """One open coordinator's parts: how they are put together, started and closed."""
 
 import inspect
+import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from coordinator import checks
+from coordinator.api.steps import Steps
 from coordinator.clusters.base import HostProvider
 from coordinator.core import Topic
 from coordinator.runtime.loop import Runtime
@@ -18,8 +22,10 @@ from coordinator.state.handles import Shared
 from coordinator.state.hosting import Hosting
 from coordinator.state.names import Names
 from coordinator.state.resources import WorkerResources
+from workers.common.errors import CoordinatorError
 
 if TYPE_CHECKING:
+    from coordinator.checkpoints.checkpointer import Checkpointer
     from coordinator.checkpoints.folder import Folder
 
 
@@ -38,7 +44,24 @@ class Session:
         self.hosting = Hosting(self.resources, self.calls, self.names)
         self.on_close = ExitStack()
         self._hosts = hosts
+        self._steps: weakref.ref[Steps] | None = None
         self._folders: dict[str, Folder] = {}
+
+    @cached_property
+    def checkpointer(self) -> "Checkpointer":
+        from coordinator.checkpoints.checkpointer import Checkpointer
+
+        return Checkpointer(self.closures, self.names)
+
+    def replace_steps(self, steps: Steps | None) -> None:
+        """A new loop of steps closes the one before."""
+        if self._steps is not None and (before := self._steps()) is not None:
+            before.close()
+        self._steps = None if steps is None else weakref.ref(steps)
+
+    async def finish_saves(self) -> None:
+        if self._folders and not (self.core.is_closed or self.runtime.is_forked):
+            await self.checkpointer.finish_saves()
 
     async def serve(self, started: Callable[[], object] = lambda: None) -> None:
         with self.on_close:
@@ -76,8 +99,22 @@ class Session:
     async def leave(self) -> None:
         """The normal end of the block: wait for everything, and raise an unreported error."""
         if not (self.core.is_closed or self.runtime.is_forked):
+            self.replace_steps(None)
             self.runtime.send(self.core.close_partial_runs)
-            await self.closures.join()
+            try:
+                await self.closures.join()
+            except Exception:
+                await self.leave_after_error()
+                raise
+            await self.finish_saves()
+
+    async def leave_after_error(self) -> None:
+        """A save in the background still gets to finish. If it fails, that is only a warning."""
+        self.replace_steps(None)
+        try:
+            await self.finish_saves()
+        except CoordinatorError as error:
+            warnings.warn(f"a save in the background failed: {error}", RuntimeWarning, stacklevel=1)
 
     def start_closing(self) -> None:
         self.runtime.call_soon(self.core.close)

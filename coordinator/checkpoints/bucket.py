@@ -1,13 +1,12 @@
 """A store behind an fsspec URL. It has no rename and no lock, but an object appears whole."""
 
 import contextlib
-import io
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 from coordinator.checkpoints.lock import ExpiringLock
-from coordinator.checkpoints.manifest import Bytes
-from workers.common.errors import CheckpointError
+from workers.common.errors import CheckpointError, CoordinatorError
+from workers.common.files import Checksum, Piece, Place
 
 LOCK = ".coordinator-lease"
 
@@ -26,6 +25,7 @@ class Bucket:
             ) from error
         self._root: str = root.rstrip("/")
         self.location: str = self._fs.unstrip_protocol(self._root)  # Without any password.
+        self.place = Place(url.rstrip("/"), {**options, "use_listings_cache": False})
         self._lock = ExpiringLock(self.location, self._read_lock, self._write_lock)
         self.claim = self._lock.claim
         self.confirm = self._lock.confirm
@@ -53,7 +53,7 @@ class Bucket:
         return set(self._list(self._key(directory)))
 
     @contextlib.contextmanager
-    def open(self, directory: str, name: str) -> Iterator[io.BufferedIOBase]:
+    def open(self, directory: str, name: str) -> Iterator[BinaryIO]:
         with _os_errors(), self._fs.open(self._key(directory, name), "rb") as file:
             yield file
 
@@ -65,12 +65,17 @@ class Bucket:
         with _os_errors():
             self._fs.pipe_file(self._key(directory, name), data, mode="create")
 
-    def write(self, directory: str, name: str, data: Bytes) -> None:
-        with _os_errors():
-            self._fs.pipe_file(self._key(directory, name), bytes(data))
+    def write(self, directory: str, name: str, pieces: Iterable[Piece]) -> str:
+        checksum = Checksum()
+        with _os_errors(), self._fs.open(self._key(directory, name), "wb") as file:
+            for piece in checksum.of(pieces):
+                file.write(piece)
+        return checksum.hexdigest()
 
     def move(self, directory: str, old: str, new: str) -> None:
-        self.write(directory, new, self.read(directory, old))
+        data = self.read(directory, old)
+        with _os_errors():
+            self._fs.pipe_file(self._key(directory, new), data)
         self.remove(directory, [old])
 
     def remove(self, directory: str, names: Iterable[str]) -> None:
@@ -114,7 +119,7 @@ def _os_errors() -> Iterator[None]:
     """Each store's client has exceptions of its own, for a refused connection for instance."""
     try:
         yield
-    except OSError:
+    except (OSError, CoordinatorError):
         raise
     except Exception as error:
         raise OSError(f"{type(error).__name__}: {error}") from error

@@ -9,7 +9,7 @@ import errno
 from collections.abc import Container, Iterable, Iterator, Mapping
 
 from coordinator.checkpoints.directory import Directory
-from coordinator.checkpoints.manifest import Bytes, Damaged, Manifest, NewerFormat
+from coordinator.checkpoints.manifest import Damaged, Data, Manifest, NewerFormat
 from coordinator.logs import log
 from workers.common.errors import CheckpointError
 
@@ -43,10 +43,10 @@ def prune(older: list[Directory], keep: int, damaged: Container[int]) -> None:
 
 
 def write_making_room(
-    directory: Directory, manifest: bytes, contents: Mapping[str, Bytes], older: list[Directory]
+    directory: Directory, manifest: Manifest, contents: Mapping[str, Data], older: list[Directory]
 ) -> None:
     """Writes a checkpoint, giving up as few of the `older` ones as that takes."""
-    needed = _footprint(memoryview(data).nbytes for data in [manifest, *contents.values()])
+    needed = _footprint([len(manifest.encode())] * 2 + [data.size for data in contents.values()])
     spare = None
     while True:  # Every round but the last deletes a checkpoint.
         free, refusal = directory.store.free_bytes(), None

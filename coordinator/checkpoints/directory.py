@@ -1,6 +1,7 @@
 """One `ckpt-N` directory, and the order of steps that makes a kill harmless at any point.
 
-    save:    write manifest.pending -> write the data -> move it to manifest.json
+    save:    write manifest.pending -> write the data -> write the manifest with the data's
+             checksums as manifest.completed -> move that to manifest.json -> remove the first
     delete:  move manifest.json to manifest.pending -> remove the data -> remove it
 
 So data is never there without a list of it. A checkpoint exists exactly while `manifest.json`
@@ -9,17 +10,19 @@ does, and whoever finds only `manifest.pending` knows which files are ours to sw
 
 import contextlib
 import hashlib
-import os
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 
 from coordinator.checkpoints.manifest import (
+    COMPLETED,
     MANIFEST,
     PENDING,
-    Bytes,
     Damaged,
+    Data,
     Manifest,
     NewerFormat,
     Part,
@@ -27,6 +30,7 @@ from coordinator.checkpoints.manifest import (
     decode,
 )
 from coordinator.checkpoints.store import Store
+from workers.common.files import Checksum, FileAddress, Piece, read_pieces
 
 PREFIX = "ckpt-"
 
@@ -49,12 +53,13 @@ class Directory:
         return f"{self.store.location}/{self.name}"
 
     def manifest(self) -> Manifest:
-        with _required(MANIFEST):
+        with required(MANIFEST):
             return decode(self.store.read(self.name, MANIFEST))
 
     def read(self, manifest: Manifest) -> dict[str, Part]:
+        """All of it, in memory."""
         return {
-            name: Part(part.kind, part.info, {k: self._read(f) for k, f in part.files.items()})
+            name: Part(part.kind, part.info, {k: self.read_file(f) for k, f in part.files.items()})
             for name, part in manifest.parts.items()
         }
 
@@ -62,26 +67,63 @@ class Directory:
         """Why it could not be read, if so. Checks every byte, but holds few in memory."""
         try:
             for file in self.manifest().files:
-                with _required(file.path), self.store.open(self.name, file.path) as stream:
-                    digest = hashlib.file_digest(stream, "sha256")
-                    size = stream.seek(0, os.SEEK_END)
-                _compare(file, size, digest.hexdigest())
+                deque(self.pieces(file), maxlen=0)
         except (Damaged, NewerFormat) as error:
             return str(error)
         return None
 
-    def write(self, manifest: bytes, contents: Mapping[str, Bytes]) -> None:
-        self.store.begin(self.name, PENDING, manifest)
+    def read_file(self, file: StoredFile) -> bytes:
+        return b"".join(self.pieces(file))
+
+    def pieces(self, file: StoredFile) -> Iterator[Piece]:
+        """Raises `Damaged` after the last piece, if the file is not as it was written."""
+        checksum = Checksum()
+        with required(file.path), self.store.open(self.name, file.path) as stream:
+            yield from checksum.of(read_pieces(stream))
+        compare(file, checksum.size, checksum.hexdigest())
+
+    def address(self, file: StoredFile, proof: str) -> FileAddress:
+        return FileAddress(self.store.place, self.name, file.path, MANIFEST, proof)
+
+    def proof(self) -> str:
+        """What a server that sees the same store will find as the checksum of the manifest."""
+        with required(MANIFEST):
+            return hashlib.sha256(self.store.read(self.name, MANIFEST)).hexdigest()
+
+    def write(self, manifest: Manifest, contents: Mapping[str, Data]) -> None:
+        store, pending = self.store, manifest.encode()
+        store.begin(self.name, PENDING, pending)
         try:
-            for name, data in contents.items():
-                self.store.write(self.name, name, data)
-            self.store.confirm()
-            self.store.move(self.name, PENDING, MANIFEST)
+            checksums = self._write_data(contents, hashlib.sha256(pending).hexdigest())
+            store.write(self.name, COMPLETED, [manifest.with_checksums(checksums).encode()])
+            store.confirm()
+            store.move(self.name, COMPLETED, MANIFEST)
         except BaseException:
             with contextlib.suppress(OSError):  # The next save sweeps what this leaves.
-                if MANIFEST not in self.store.names(self.name):
+                if MANIFEST not in store.names(self.name):
                     self._erase(contents)
             raise
+        with contextlib.suppress(OSError):
+            store.remove(self.name, [PENDING])
+
+    def _write_data(self, contents: Mapping[str, Data], proof: str) -> dict[str, str]:
+        """The servers write at the same time. After a failure, this still waits for all of them."""
+        errors: list[Exception] = []
+        checksums, writing = {}, {}
+        for name, data in contents.items():
+            address = FileAddress(self.store.place, self.name, name, PENDING, proof)
+            writing[name] = data.start_writing(address, partial(self._write_unless, errors, name))
+        for name, finish in writing.items():
+            try:
+                checksums[name] = finish()
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return checksums
+
+    def _write_unless(self, errors: list[Exception], name: str, pieces: Iterable[Piece]) -> str:
+        return "" if errors else self.store.write(self.name, name, pieces)
 
     def delete(self, manifest: Manifest) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -91,7 +133,7 @@ class Directory:
     def sweep(self) -> None:
         """Removes what an interrupted save or delete left."""
         if self.committed or not self.pending:
-            self.store.remove(self.name, [PENDING])
+            self.store.remove(self.name, [PENDING, COMPLETED])
             return
         try:
             files = decode(self.store.read(self.name, PENDING)).files
@@ -100,16 +142,10 @@ class Directory:
         self._erase(file.path for file in files)
 
     def _erase(self, names: Iterable[str]) -> None:
-        self.store.remove(self.name, names)
-        # Beside someone else's files the marker sessions, or they would look like damage.
+        self.store.remove(self.name, [*names, COMPLETED])
+        # Beside someone else's files the marker stays, or they would look like damage.
         if self.store.names(self.name) <= {PENDING}:
             self.store.remove(self.name, [PENDING])
-
-    def _read(self, file: StoredFile) -> bytes:
-        with _required(file.path):
-            data = self.store.read(self.name, file.path)
-        _compare(file, len(data), hashlib.sha256(data).hexdigest())
-        return data
 
 
 def number_of(directory: str) -> int | None:
@@ -140,7 +176,7 @@ def misnamed(store: Store) -> dict[str, datetime]:
 
 
 @contextlib.contextmanager
-def _required(name: str) -> Iterator[None]:
+def required(name: str) -> Iterator[None]:
     # Only absence is damage. A refusal or a time-out says nothing about the checkpoint.
     try:
         yield
@@ -148,7 +184,7 @@ def _required(name: str) -> Iterator[None]:
         raise Damaged(f"{name} is missing") from None
 
 
-def _compare(file: StoredFile, size: int, sha256: str) -> None:
+def compare(file: StoredFile, size: int, sha256: str) -> None:
     if size != file.size:
         raise Damaged(f"{file.path} has {size:,} bytes instead of {file.size:,}")
     if sha256 != file.sha256:

@@ -7,10 +7,11 @@ import shutil
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
-from coordinator.checkpoints.manifest import Bytes
 from coordinator.checkpoints.store import in_use
 from workers.common.errors import CheckpointError
+from workers.common.files import Piece, Place, sync_directory, write_file
 
 LOCK = ".coordinator-lock"
 
@@ -20,6 +21,7 @@ class Disk:
         self._root = Path(path).expanduser().absolute()  # The program may change directory later.
         self._lock: io.FileIO | None = None
         self.location = str(self._root)
+        self.place = Place(self.location)
 
     def directories(self) -> list[str]:
         try:
@@ -40,7 +42,7 @@ class Disk:
         except (FileNotFoundError, NotADirectoryError):
             return set()
 
-    def open(self, directory: str, name: str) -> io.BufferedIOBase:
+    def open(self, directory: str, name: str) -> BinaryIO:
         return (self._root / directory / name).open("rb")
 
     def read(self, directory: str, name: str) -> bytes:
@@ -49,23 +51,19 @@ class Disk:
     def begin(self, directory: str, name: str, data: bytes) -> None:
         (self._root / directory).mkdir()
         try:
-            _sync(self._root)
-            self.write(directory, name, data)
+            sync_directory(self._root)
+            self.write(directory, name, [data])
         except OSError:
             self.remove(directory, [name])
             raise
 
-    def write(self, directory: str, name: str, data: Bytes) -> None:
-        with (self._root / directory / name).open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file)
-        _sync(self._root / directory)
+    def write(self, directory: str, name: str, pieces: Iterable[Piece]) -> str:
+        return write_file(self.place, directory, name, pieces)
 
     def move(self, directory: str, old: str, new: str) -> None:
         path = self._root / directory
         os.replace(path / old, path / new)
-        _sync(path)
+        sync_directory(path)
 
     def remove(self, directory: str, names: Iterable[str]) -> None:
         path = self._root / directory
@@ -74,7 +72,7 @@ class Disk:
         for name in names:
             (path / name).unlink(missing_ok=True)
         if os.listdir(path):
-            _sync(path)
+            sync_directory(path)
         else:
             path.rmdir()
 
@@ -107,7 +105,7 @@ class Disk:
             raise CheckpointError(f"{self._root / LOCK} was removed during the save. Save again.")
 
     def release(self) -> None:
-        # The file sessions. Unlinked, it could be locked by one run while another made a new one.
+        # The file stays. Unlinked, it could be locked by one run while another made a new one.
         if self._lock is not None:
             self._lock.close()
 
@@ -124,15 +122,7 @@ def _make_directory(path: Path) -> None:
     if not path.is_dir():
         _make_directory(path.parent)
         path.mkdir(exist_ok=True)
-        _sync(path.parent)
-
-
-def _sync(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync_directory(path.parent)
 
 
 _locks: weakref.WeakSet[io.FileIO] = weakref.WeakSet()

@@ -5,7 +5,7 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -32,13 +32,21 @@ LOAD_ATTEMPTS = 10  # Each one is lost only to a live run that deletes what we a
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A saved checkpoint. `size` is the bytes of its data, and `time` is in UTC."""
+    """A saved checkpoint. `size` is the bytes of its data, and `time` is in UTC.
+
+    `step` is the coordinator's `global_step` at the save.
+    """
 
     number: int
     path: str
     meta: dict[str, Any]
     size: int
     time: datetime
+    step: int = 0
+
+
+Reader = Callable[[Directory, Manifest], Any]
+Loaded = tuple[Checkpoint, Any]  # The second is what the reader has returned.
 
 
 @dataclass(frozen=True)
@@ -73,9 +81,15 @@ class Folder:
         self.keep = keep
         self.location = self._store.location
 
-    def save(self, parts: Mapping[str, Part], meta: dict[str, Any] | None = None) -> Checkpoint:
+    def save(
+        self,
+        parts: Mapping[str, Part],
+        meta: dict[str, Any] | None = None,
+        step: int = 0,
+        seed: int | None = None,
+    ) -> Checkpoint:
         """Adds a whole checkpoint or none, then deletes those beyond `keep`."""
-        manifest, contents = describe(parts, check_meta(meta))
+        manifest, contents = describe(parts, check_meta(meta), step, seed)
         with self._writing, self._explained("save a checkpoint in"):
             self._store.claim()
             directories = scan(self._store)
@@ -84,7 +98,7 @@ class Folder:
             older = [directory for directory in directories if directory.committed]
             # Past the leftovers too: a paused run may wake up and go on writing into one.
             directory = Directory(self._store, directories[-1].number + 1 if directories else 1)
-            cleanup.write_making_room(directory, manifest.encode(), contents, older)
+            cleanup.write_making_room(directory, manifest, contents, older)
             self._damaged.discard(directory.number)
             if self.keep is not None:
                 cleanup.prune(older, self.keep - 1, self._damaged)
@@ -92,17 +106,18 @@ class Folder:
         log.info("checkpoint_saved", path=checkpoint.path, size=checkpoint.size)
         return checkpoint
 
-    def load(self, number: int | None = None) -> tuple[Checkpoint, dict[str, Part]] | None:
+    def load(self, number: int | None = None, read: Reader = Directory.read) -> Loaded | None:
         """Reads checkpoint `number`, or else the newest whole one, warning of each damaged one.
 
+        `read` takes the data in, and raises `Damaged` if it is not whole.
         Returns None only if there is no checkpoint, whole or damaged.
         """
         with self._explained("read the checkpoints in"):
             if number is not None:
-                return self._load_only(number)
+                return self._load_only(number, read)
             for _ in range(LOAD_ATTEMPTS):
                 directories = scan(self._store)
-                found, damage = _read_newest(directories)
+                found, damage = _read_newest(directories, read)
                 # A checkpoint that its run deleted under our hands only looks damaged.
                 if (found and not damage) or scan(self._store) == directories:
                     break
@@ -152,14 +167,14 @@ class Folder:
         with self._writing, cleanup.tolerating("checkpoint_claim_not_released", self.location):
             self._store.release()
 
-    def _load_only(self, number: int) -> tuple[Checkpoint, dict[str, Part]]:
+    def _load_only(self, number: int, read: Reader) -> Loaded:
         directories = {directory.number: directory for directory in self._committed()}
         if number not in directories:
             raise CheckpointError(
                 f"{self.location} has no checkpoint {number}, only {[*directories]}. A larger "
                 "`keep` would have kept more."
             )
-        found, damage = _read_newest([directory := directories[number]])
+        found, damage = _read_newest([directory := directories[number]], read)
         if found is None:
             raise CheckpointError(
                 f"{directory.path} is damaged: {damage[directory]}. Restore another."
@@ -210,14 +225,14 @@ class Folder:
 
 
 def _read_newest(
-    directories: list[Directory],
-) -> tuple[tuple[Checkpoint, dict[str, Part]] | None, dict[Directory, Damaged]]:
+    directories: list[Directory], read: Reader
+) -> tuple[Loaded | None, dict[Directory, Damaged]]:
     damage: dict[Directory, Damaged] = {}
     for directory in reversed(directories):
         if directory.committed:
             try:
                 manifest = _manifest(directory)
-                return (_record(directory, manifest), directory.read(manifest)), damage
+                return (_record(directory, manifest), read(directory, manifest)), damage
             except Damaged as error:
                 damage[directory] = Damaged(*error.args)  # Its traceback would keep the data alive.
     return None, damage
@@ -232,4 +247,6 @@ def _manifest(directory: Directory) -> Manifest:
 
 def _record(directory: Directory, manifest: Manifest) -> Checkpoint:
     size = sum(file.size for file in manifest.files)
-    return Checkpoint(directory.number, directory.path, manifest.meta, size, manifest.time)
+    return Checkpoint(
+        directory.number, directory.path, manifest.meta, size, manifest.time, manifest.step
+    )

@@ -1,170 +1,125 @@
 """`c.checkpoints`: all the training state from one moment, and back."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
-from pickle import PickleBuffer
-from typing import Any, TypeVar
+import builtins
+from collections.abc import Awaitable, Iterable, Sequence
+from typing import Any, Literal, overload
 
 from coordinator import checks
+from coordinator.checkpoints.checkpointer import Checkpointer
 from coordinator.checkpoints.folder import Checkpoint, Folder
-from coordinator.checkpoints.manifest import Part, check_meta
-from coordinator.core import Ask, Topic
-from coordinator.scheduling.closures import Closures
-from coordinator.state.calls import ServerCalls
-from coordinator.state.names import Entry, Names
-from workers.common.errors import CheckpointError, ClosureCancelled, CoordinatorClosed, ServerLost
-from workers.common.modes import HasMode, M, waits
-from workers.wire.protocol.server import Capture, Commit, Stage
-from workers.wire.serialization.payloads import pack
+from coordinator.checkpoints.jobs import SaveJob
+from coordinator.runtime.waiting import Waits
+from coordinator.scheduling.packing import Packer
+from workers.common.handles import id_of
+from workers.common.modes import Async, HasMode, M, Sync, waits
 
-T = TypeVar("T")
-Entries = list[Entry]
+Meta = dict[str, Any] | None
+
+
+class BackgroundSave(HasMode[M]):
+    """A save whose files are being written while training goes on."""
+
+    def __init__(self, waits: Waits, checkpointer: Checkpointer, job: SaveJob) -> None:
+        self._waits = waits
+        self._checkpointer = checkpointer
+        self._job = job
+
+    def done(self) -> bool:
+        return self._job.is_done
+
+    @waits
+    def fetch(self, timeout: float | None = None) -> Checkpoint:
+        """Wait for the save, and return the checkpoint's record or raise its failure."""
+        return self._waits.mode.run(self._checkpointer.result(self._job, timeout))
 
 
 class Checkpoints(HasMode[M]):
     """In the async API, all three methods are awaited."""
 
     def __init__(
-        self, closures: Closures, calls: ServerCalls, names: Names, folder: Folder
+        self, waits: Waits, packer: Packer, checkpointer: Checkpointer, folder: Folder
     ) -> None:
-        self._closures = closures
-        self._waits, self._core = closures.waits, closures.waits.core
-        self._calls = calls
-        self._names = names
+        self._waits = waits
+        self._packer = packer
+        self._checkpointer = checkpointer
         self._folder = folder
 
-    @waits
-    def save(self, meta: dict[str, Any] | None = None) -> Checkpoint:
+    @overload
+    def save(
+        self: "Checkpoints[Sync]", meta: Meta = None, *, background: Literal[False] = False
+    ) -> Checkpoint: ...
+    @overload
+    def save(
+        self: "Checkpoints[Sync]", meta: Meta = None, *, background: Literal[True]
+    ) -> BackgroundSave[Sync]: ...
+    @overload
+    def save(
+        self: "Checkpoints[Async]", meta: Meta = None, *, background: Literal[False] = False
+    ) -> Awaitable[Checkpoint]: ...
+    @overload
+    def save(
+        self: "Checkpoints[Async]", meta: Meta = None, *, background: Literal[True]
+    ) -> Awaitable[BackgroundSave[Async]]: ...
+
+    def save(self, meta: Meta = None, *, background: bool = False) -> Any:
         """Wait for what has been scheduled, then store every object, variable and dataset.
 
         Returns the checkpoint's record, as `list` does. Raises the queue's error if there is
         one, so that a failed step is never saved, and `CheckpointError` if it cannot be written.
+
+        With `background`, it returns a handle as soon as the moment is captured. A failure is
+        raised by that handle's `fetch`, or else by the next save or at the end of the block.
         """
-        return self._waits.mode.run(self._in_turn(partial(self._save, meta)))
+        return self._waits.mode.run(self._save(meta, background))
 
     @waits
-    def restore(self, number: int | None = None) -> dict[str, Any] | None:
+    def restore(self, number: int | None = None, *, only: Iterable[object] | None = None) -> Meta:
         """Cancel everything, and load checkpoint `number` or else the newest whole one.
 
         Returns its meta, or None if there is no checkpoint. A pending error is dropped. If the
         checkpoint does not fit, this raises `CheckpointError` and no object has changed.
+
+        `only` is a list of handles to load. The step, the seed and all else are then left alone.
         """
-        return self._waits.mode.run(self._in_turn(partial(self._restore, number)))
+        return self._waits.mode.run(self._restore(number, only))
 
     @waits
     def list(self) -> Sequence[Checkpoint]:
-        """The checkpoints, oldest first, each with `number`, `path`, `meta`, `size` and `time`."""
+        """The checkpoints, oldest first."""
         return self._waits.mode.run(self._waits.offload(self._folder.list))
 
-    async def _in_turn(self, work: Callable[[object, Any], Awaitable[T]]) -> T:
-        """One save or restore runs at a time, and what is scheduled meanwhile waits."""
-        turn, core = object(), self._core
-        try:
-            while (barrier := self._waits.call(core.hold, turn)) is None:
-                await self._waits.until(lambda: not core.is_held, Topic.HOLD)
-            result = await work(turn, barrier)
-            self._waits.runtime.send(core.release_hold, turn)
-            return result
-        except BaseException:  # This is no `finally`, as Ctrl-C could land in that and skip it.
-            self._waits.runtime.send(core.release_hold, turn)
-            raise
+    async def _save(self, meta: Meta, background: bool) -> Checkpoint | BackgroundSave[Any]:
+        job = await self._checkpointer.start_save(self._folder, meta)
+        if background:
+            return BackgroundSave(self._waits, self._checkpointer, job)
+        return await self._checkpointer.result(job)
 
-    async def _save(self, meta: Any, turn: object, barrier: Any) -> Checkpoint:
-        waits, core, meta = self._waits, self._core, check_meta(meta)
-        if core.has_open_partial_run:
-            raise CheckpointError("a partial run is open, and may be halfway; close it, then save")
-        await waits.until_or_error(lambda: barrier.has_passed, barrier)
-        entries = self._names.entries()
-        asks = [
-            (each.server, Capture(0, each.handle)) for entry in entries for each, _ in entry.parts
-        ]
-        positions, pending = waits.call(core.capture, asks)
-        parts = {}
-        for entry in entries:
-            own, pending = pending[: len(entry.parts)], pending[len(entry.parts) :]
-            captured = await _explained(entry, "saved", self._calls.results(own))
-            info = positions.get(entry.handle or 0, entry.info)
-            parts[entry.name] = Part(entry.kind, info, _join(entry, captured))
-        # Training goes on while the files are written.
-        waits.runtime.send(core.release_hold, turn, keeps_turn=True)
-        return await waits.offload(partial(self._folder.save, parts, meta))
-
-    async def _restore(self, number: int | None, *_: object) -> dict[str, Any] | None:
-        waits, core = self._waits, self._core
+    async def _restore(self, number: int | None, only: Iterable[object] | None) -> Meta:
         number = None if number is None else checks.count("number", number, 1)
-        await self._closures.cancel_all()
-        waits.call(core.report_error, core.errors_reported)
-        if (loaded := await waits.offload(partial(self._folder.load, number))) is None:
-            return None
-        checkpoint, parts = loaded
-        entries = self._names.entries()
-        _check_fit(entries, parts, checkpoint.path)
-        await self._load(entries, parts, checkpoint.number)
-        return checkpoint.meta
+        ids = None if only is None else self._saved_handles(only)
+        checkpoint = await self._checkpointer.restore(self._folder, number, ids)
+        return None if checkpoint is None else checkpoint.meta
 
-    async def _load(self, entries: Entries, parts: dict[str, Part], number: int) -> None:
-        """This has two phases, so that nothing is replaced until every object has loaded."""
-        waits, core = self._waits, self._core
-        staged: dict[int, Any] = {}  # The handles on each server.
-        for remote in (remote for entry in entries for remote, _ in entry.parts):
-            staged.setdefault(remote.server, []).append(remote.handle)
-        try:
-            for entry in entries:
-                asks = [_stage(entry, at, parts[entry.name]) for at in range(len(entry.parts))]
-                await _explained(entry, "restored", self._calls.ask(asks))
-        except BaseException:
-            waits.runtime.call_soon(core.notify_servers, [(at, Commit(0, [])) for at in staged])
-            raise
-        positions = {each.handle or 0: parts[each.name].info for each in entries if not each.parts}
-        commits = [(at, Commit(0, handles)) for at, handles in staged.items()]
-        await self._calls.results(waits.call(core.restore, number, positions, commits))
+    def _saved_handles(self, only: object) -> set[int]:
+        if not isinstance(only, builtins.list | tuple | set) or not only:
+            raise TypeError(f"`only` must be a list of one or more handles, not {only!r}")
+        ids = set()
+        for each in only:
+            # A model is not a handle itself, but pickling finds the one that it holds.
+            inside = {id_of(handle) for handle in self._packer.pack(each, "`only`")[1]}
+            if not (saved := inside & self._checkpointer.saved_handles()):
+                raise ValueError(
+                    f"`only` takes hosted objects, models, variables and datasets, not {each!r}"
+                )
+            ids |= saved
+        return ids
 
 
-async def _explained(entry: Entry, verb: str, work: Awaitable[T]) -> T:
-    try:
-        return await work
-    except (ServerLost, CoordinatorClosed, ClosureCancelled):
-        raise
-    except Exception as error:
-        raise CheckpointError(f"{entry.name!r} could not be {verb}: {error}") from error
-
-
-def _join(entry: Entry, captured: list[dict[str, Any]]) -> dict[str, Any]:
-    return {
-        _prefix(entry, at) + name: data
-        for at, files in enumerate(captured)
-        for name, data in files.items()
-    }
-
-
-def _stage(entry: Entry, at: int, part: Part) -> Ask:
-    (remote, recipe), prefix = entry.parts[at], _prefix(entry, at)
-    files = {
-        name.removeprefix(prefix): PickleBuffer(data)
-        for name, data in part.files.items()
-        if name.startswith(prefix)
-    }
-    return remote.server, Stage(0, remote.handle, recipe, pack(files))
-
-
-def _prefix(entry: Entry, at: int) -> str:
-    return f"shard-{at}." if entry.kind == "variable" else ""
-
-
-def _check_fit(entries: Entries, parts: dict[str, Part], path: str) -> None:
-    names = {entry.name for entry in entries}
-    problems = [f"it lacks {name!r}" for name in sorted(names - parts.keys())]
-    problems += [f"it has {name!r}, which this run lacks" for name in sorted(parts.keys() - names)]
-    for entry in entries:
-        if (part := parts.get(entry.name)) is not None:
-            stored, wanted = {"kind": part.kind, **part.info}, {"kind": entry.kind, **entry.info}
-            problems += [
-                f"{entry.name!r} has {key} {stored.get(key)} there and {value} here"
-                for key, value in wanted.items()
-                if stored.get(key) != value
-            ]
-    if problems:
-        raise CheckpointError(
-            f"{path} does not fit this run: {'; '.join(problems)}. Before restoring, create the "
-            "same objects, variables and datasets as the saving run did, and keep their handles."
+def folder_of(checkpoints: object, checkpointer: Checkpointer) -> Folder:
+    if not isinstance(checkpoints, Checkpoints):
+        raise TypeError(
+            f"`checkpoints` must be what `c.checkpoints(path)` returns, not {checkpoints!r}"
         )
+    if checkpoints._checkpointer is not checkpointer:  # noqa: SLF001
+        raise ValueError("these `checkpoints` belong to another coordinator")
+    return checkpoints._folder  # noqa: SLF001

@@ -7,19 +7,49 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from workers.common.errors import CheckpointError
+from workers.common.files import FileAddress, Piece, in_pieces
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 PENDING = "manifest.pending"
+COMPLETED = "manifest.completed"
 
-Bytes = bytes | bytearray | memoryview
+
+class Data(Protocol):
+    """The contents of one file, wherever they are."""
+
+    @property
+    def size(self) -> int: ...
+
+    def start_writing(
+        self, address: FileAddress, write: Callable[[Iterable[Piece]], str]
+    ) -> Callable[[], str]:
+        """Have the file written at `address`, or else pass its pieces to `write`.
+
+        Returns a function that waits for that, and gives the file's checksum.
+        """
+
+
+class InMemory(NamedTuple):
+    data: Piece
+
+    @property
+    def size(self) -> int:
+        return memoryview(self.data).nbytes
+
+    def start_writing(
+        self, address: FileAddress, write: Callable[[Iterable[Piece]], str]
+    ) -> Callable[[], str]:
+        return partial(write, in_pieces(self.data))
 
 
 class Damaged(CheckpointError):
@@ -35,7 +65,7 @@ class Part(msgspec.Struct, frozen=True):
 
     kind: str
     info: dict[str, Any]
-    files: Mapping[str, Bytes]
+    files: Mapping[str, Piece | Data]
 
 
 class StoredFile(msgspec.Struct, frozen=True):
@@ -55,10 +85,19 @@ class Manifest(msgspec.Struct, frozen=True):
     time: datetime
     meta: dict[str, Any]
     parts: dict[str, StoredPart]
+    step: int = 0  # Format 1 has neither of these.
+    seed: int | None = None
 
     @property
     def files(self) -> list[StoredFile]:
         return [file for part in self.parts.values() for file in part.files.values()]
+
+    def with_checksums(self, by_path: Mapping[str, str]) -> "Manifest":
+        def complete(part: StoredPart) -> StoredPart:
+            files = {role: replace(f, sha256=by_path[f.path]) for role, f in part.files.items()}
+            return replace(part, files=files)
+
+        return replace(self, parts={name: complete(part) for name, part in self.parts.items()})
 
     def encode(self) -> bytes:
         fields = {"format": FORMAT, **msgspec.to_builtins(self)}
@@ -83,21 +122,22 @@ def decode(data: bytes) -> Manifest:
         raise Damaged(f"{MANIFEST} cannot be parsed ({error})") from error
 
 
-def describe(parts: Mapping[str, Part], meta: dict[str, Any]) -> tuple[Manifest, dict[str, Bytes]]:
-    """Returns the manifest for a new checkpoint, and its data by file name."""
-    taken = {MANIFEST, PENDING}
-    contents: dict[str, Bytes] = {}
+def describe(
+    parts: Mapping[str, Part], meta: dict[str, Any], step: int, seed: int | None
+) -> tuple[Manifest, dict[str, Data]]:
+    """Returns a new checkpoint's manifest, still without checksums, and its data by file name."""
+    taken = {MANIFEST, PENDING, COMPLETED}
+    contents: dict[str, Data] = {}
     stored = {}
     for name, part in parts.items():
         files = {}
         for role, data in part.files.items():
             path = next(p for p in _file_names(name, role) if p.lower() not in taken)
             taken.add(path.lower())  # Some file systems ignore case.
-            contents[path] = data
-            digest = hashlib.sha256(data).hexdigest()
-            files[role] = StoredFile(path, memoryview(data).nbytes, digest)
+            contents[path] = InMemory(data) if isinstance(data, Piece) else data
+            files[role] = StoredFile(path, contents[path].size, sha256="0" * 64)
         stored[name] = StoredPart(part.kind, _as_json(part.info, f"the info of {name!r}"), files)
-    return Manifest(datetime.now(UTC), meta, stored), contents
+    return Manifest(datetime.now(UTC), meta, stored, step, seed), contents
 
 
 def check_meta(meta: object) -> dict[str, Any]:

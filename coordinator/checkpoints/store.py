@@ -1,18 +1,18 @@
 """What checkpoints need from the place that holds them: directories of files, one level deep."""
 
-import io
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
-from coordinator.checkpoints.manifest import Bytes
 from workers.common.errors import CheckpointError
+from workers.common.files import Piece, Place
 
 
 class Store(Protocol):
     """Every change is durable when its call returns. Failures are `OSError`s."""
 
     location: str
+    place: Place
 
     def directories(self) -> list[str]:
         """Every directory's name, ours or not."""
@@ -23,14 +23,15 @@ class Store(Protocol):
     def names(self, directory: str) -> set[str]:
         """What is in a directory; nothing if there is no such directory."""
 
-    def open(self, directory: str, name: str) -> AbstractContextManager[io.BufferedIOBase]: ...
+    def open(self, directory: str, name: str) -> AbstractContextManager[BinaryIO]: ...
 
     def read(self, directory: str, name: str) -> bytes: ...
 
     def begin(self, directory: str, name: str, data: bytes) -> None:
         """Starts a directory with its first file. Of two racing calls, one fails."""
 
-    def write(self, directory: str, name: str, data: Bytes) -> None: ...
+    def write(self, directory: str, name: str, pieces: Iterable[Piece]) -> str:
+        """Writes a new file, and returns its SHA-256."""
 
     def move(self, directory: str, old: str, new: str) -> None:
         """Renames a small file. A kill may leave both names, but neither half written."""

@@ -14,6 +14,7 @@ class HostProvider:
     """Starts or admits supervisors, and hands their connections to the runtime."""
 
     starts_at_once = False  # Whether a new coordinator waits until its workers exist.
+    is_one_machine = False
     driver = Driver()
 
     def default_workers(self) -> int | None:

@@ -12,7 +12,7 @@ from workers.wire.transport.link import Link
 
 
 class InProcessHost(HostProvider):
-    starts_at_once = True
+    starts_at_once = is_one_machine = True
 
     def open(self, workers: int | None) -> None:
         ours, theirs = socket.socketpair()

@@ -29,7 +29,7 @@ main(int(fd), int(parent), scratch)"""
 
 
 class LocalHost(HostProvider):
-    starts_at_once = True
+    starts_at_once = is_one_machine = True
 
     def default_workers(self) -> int:
         return usable_cores()

@@ -4,6 +4,7 @@ Start reading at `queue`. `state` joins the parts. The rest of the library gives
 carries out its effects, and may import only the names below.
 """
 
+from coordinator.core.barriers import Barrier
 from coordinator.core.closure import (
     CANCELLED,
     FAILED,
@@ -16,7 +17,9 @@ from coordinator.core.closure import (
     Options,
 )
 from coordinator.core.effects import Event, Pending, Topic
+from coordinator.core.placements.micro_batches import Round
 from coordinator.core.placements.partial_runs import PartialRunState
+from coordinator.core.placements.steps import Moment, StepLoop, StepPlan, Stopped
 from coordinator.core.queue import Phase
 from coordinator.core.servers import Ask
 from coordinator.core.settings import Settings
@@ -30,17 +33,23 @@ __all__ = [
     "STATE_NAMES",
     "SUCCEEDED",
     "Ask",
+    "Barrier",
     "BatchSize",
     "Closure",
     "CoordinatorState",
     "Event",
     "Function",
+    "Moment",
     "Options",
     "PartialRunState",
     "Pending",
     "Phase",
     "ProcessStatistics",
+    "Round",
     "Settings",
     "Statistics",
+    "StepLoop",
+    "StepPlan",
+    "Stopped",
     "Topic",
 ]

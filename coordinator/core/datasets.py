@@ -14,6 +14,7 @@ class ShardState:
     index: int
     position: int = 0  # How many records have been taken from it in this epoch.
     has_ended: bool = False
+    seek_state: bytes | None = None  # The iterator's pickled `state_dict` at that position.
     is_leased: bool = False
     home: int | None = None  # The id of the worker that has it open.
 
@@ -25,16 +26,18 @@ class DatasetState:
         self.handle = handle
         self.seed = seed
         self.epoch = 0
+        self.turn = 0  # The shard that the next micro-batch of a step tries first.
+        self.changes = 0
         self.shards = [ShardState(index) for index in range(count)]
         self.groups: list[DatasetGroup] = []  # Each group that this dataset is in.
 
-    def lease(self, shard: ShardState) -> Lease:
+    def lease(self, shard: ShardState, epoch: int) -> Lease:
         # It has 32 bits, since that is what `numpy.random.seed` takes.
-        seed = zlib.crc32(f"{self.seed} {self.epoch} {shard.index}".encode())
-        return Lease(self.handle, shard.index, self.epoch, seed, shard.position)
+        seed = zlib.crc32(f"{self.seed} {epoch} {shard.index}".encode())
+        return Lease(self.handle, shard.index, epoch, seed, shard.position, shard.seek_state)
 
     def next_epoch(self) -> None:
-        self.epoch += 1
+        self.epoch, self.turn = self.epoch + 1, 0
         self._replace([ShardState(each.index, home=each.home) for each in self.shards])
 
     def save(self) -> dict[str, Any]:
@@ -42,16 +45,25 @@ class DatasetState:
             "shards": len(self.shards),
             "seed": self.seed,
             "epoch": self.epoch,
+            "turn": self.turn,
             "positions": [shard.position for shard in self.shards],
             "ended": [shard.has_ended for shard in self.shards],
+            "seek_states": [shard.seek_state for shard in self.shards],
         }
 
     def load(self, saved: dict[str, Any]) -> None:
-        self.seed, self.epoch = saved["seed"], saved["epoch"]
-        rows = zip(self.shards, saved["positions"], saved["ended"], strict=True)
-        self._replace([ShardState(old.index, at, ended, home=old.home) for old, at, ended in rows])
+        self.seed, self.epoch, self.turn = saved["seed"], saved["epoch"], saved.get("turn", 0)
+        states = saved.get("seek_states") or [None] * len(self.shards)
+        rows = zip(self.shards, saved["positions"], saved["ended"], states, strict=True)
+        self._replace(
+            [
+                ShardState(old.index, at, ended, state, home=old.home)
+                for old, at, ended, state in rows
+            ]
+        )
 
     def changed(self, index: int) -> None:
+        self.changes += 1
         for group in self.groups:
             group.refile(index)
 

@@ -12,8 +12,8 @@ from functools import partial
 
 from coordinator.core.closure import Closure, Dispatch
 from coordinator.core.effects import Topic
-from coordinator.core.placements.any_worker import Scheduler
 from coordinator.core.records import Worker
+from coordinator.core.scheduler import Scheduler
 from workers.common.errors import ClosureTimeout
 from workers.wire.protocol.base import Payload
 from workers.wire.protocol.supervisor import Claim, Timing

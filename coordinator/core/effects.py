@@ -17,6 +17,7 @@ class Topic(Enum):
     ROOM = "The queue has room."
     FLEET = "A host or worker has come or gone, or a host has received a shared value."
     HOLD = "A save or restore has ended."
+    STEP = "The servers have finished applying a step, or the loop of steps has an outcome."
     REPORT = "Paired with a closure: that closure has sent a report."
 
 
@@ -57,11 +58,19 @@ class Effects:
         self.sends.append((peer, None))
 
     def answer(self, pending: Pending, reply: Reply) -> None:
+        if reply.warning is not None:
+            self.warn(reply.warning)
+        if reply.log is not None:
+            self.notice(reply.log)
         pending.request, pending.reply = None, reply
         self.changed.append(pending)
 
     def log(self, name: str, level: int = INFO, **fields: Any) -> None:
         self.events.append(Event(name, level, fields))
+
+    def notice(self, text: str) -> None:
+        """Log what a hosted object has to say."""
+        self.log("server_notice", WARNING, text=text)
 
     def warn(self, text: str) -> None:
         """Tell the user, who may not be reading the log. Each text is shown once."""

@@ -10,8 +10,8 @@ from logging import WARNING
 
 from coordinator.core.closure import Closure
 from coordinator.core.dispatch import Dispatcher
-from coordinator.core.placements.any_worker import Scheduler
 from coordinator.core.records import Worker
+from coordinator.core.scheduler import Scheduler
 from coordinator.core.servers import Servers
 from coordinator.core.staffing import Staffing
 from workers.common.errors import WorkerCrashed

@@ -7,9 +7,9 @@ from logging import WARNING
 from coordinator.core.dispatch import Dispatcher
 from coordinator.core.effects import Pending
 from coordinator.core.losses import Losses
-from coordinator.core.placements.any_worker import Scheduler
 from coordinator.core.records import Host, Worker
 from coordinator.core.resources import Resources
+from coordinator.core.scheduler import Scheduler
 from coordinator.core.servers import Server, Servers
 from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
@@ -143,8 +143,8 @@ class PeerEvents:
                 self._dispatcher.on_report(worker, message)
             case Prepared(failure):
                 self._fleet.prepared(worker, failure)
-            case Warn(text):
-                self._effects.warn(text)
+            case Warn(text, is_for_log):
+                (self._effects.notice if is_for_log else self._effects.warn)(text)
             case _ if worker.closures:
                 worker.closures[0].placement.receive(message)
 

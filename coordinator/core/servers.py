@@ -6,21 +6,21 @@ a server has confirmed it, no write of an older generation or of that worker wil
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from logging import WARNING
 
 from coordinator.core.closure import Closure
 from coordinator.core.effects import Pending
-from coordinator.core.placements.any_worker import Scheduler
 from coordinator.core.records import Host
+from coordinator.core.scheduler import Scheduler
 from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
 from coordinator.core.timers import NO_TIMER, Timer
 from workers.common.errors import ServerLost
 from workers.wire.protocol.base import Message, Reply, Request
-from workers.wire.protocol.server import Fence, Received, Settled
+from workers.wire.protocol.server import Commit, Create, Drop, Fence, Received, Settled
 from workers.wire.protocol.supervisor import Kill, Spawn
 from workers.wire.protocol.worker import ServerAddresses
 from workers.wire.serialization import failures
@@ -40,6 +40,7 @@ class Server:
     is_connected: bool = False
     has_connected: bool = False  # From then on it may hold state, and may let workers in.
     address: str | None = None
+    objects: set[int] = field(default_factory=set)
     confirmed: int = 0  # The last fence that it has confirmed.
     early_replies: list[Reply] = field(default_factory=list)  # These have overtaken its address.
     requests: OrderedDict[int, Pending] = field(default_factory=OrderedDict)
@@ -60,6 +61,7 @@ class Servers:
         self, scheduler: Scheduler, settings: Settings, ids: Iterator[int], staffing: Staffing
     ) -> None:
         self.by_id: dict[int, Server] = {}
+        self.lost_objects: set[int] = set()  # Their server was lost, and no restore has followed.
         self._by_index: dict[int, Server] = {}
         self._effects, self._timers = scheduler.effects, scheduler.timers
         self._fleet, self._queue = scheduler.fleet, scheduler.queue
@@ -81,6 +83,7 @@ class Servers:
             self._lose_after(server, limit, f"found no host within `start_timeout` ({limit:g} s)")
             self.place()
         request.number = next(self._numbers)
+        self._follow_objects(server, request)
         pending = server.requests[request.number] = Pending(request)
         if server.is_connected:
             self._effects.send(server.id, request)
@@ -88,8 +91,14 @@ class Servers:
 
     def notify(self, index: int, request: Request) -> None:
         """Send a request whose answer nobody needs. No server is started for it."""
+        if isinstance(request, Drop):
+            self.lost_objects.discard(request.handle)
         if index in self._by_index:
             self.ask(index, request)
+
+    def notify_all(self, make: Callable[[], Request]) -> None:
+        for index in self._by_index:
+            self.ask(index, make())
 
     def replied(self, server: Server, reply: Reply) -> None:
         if server.address is None:  # Workers must know the address before they get the handle.
@@ -105,6 +114,16 @@ class Servers:
         if not self._settled:
             self._timers.after(RELEASE_SECONDS, self._send_settled)
         self._settled += [closure.number for closure in settled]
+
+    def _follow_objects(self, server: Server, request: Request) -> None:
+        match request:
+            case Create(handle=handle):
+                server.objects.add(handle)
+            case Drop(handle=handle):
+                server.objects.discard(handle)
+            case Commit(handles=handles):
+                server.objects.update(handles)
+                self.lost_objects.difference_update(handles)
 
     # A server's life
 
@@ -162,6 +181,7 @@ class Servers:
 
     def lose(self, server: Server, cause: str, *, on_purpose: bool = False) -> None:
         del self.by_id[server.id], self._by_index[server.index]
+        self.lost_objects |= server.objects
         server.deadline.stop()
         self._effects.hang_up(server.id)
         if server.host is not None:

@@ -21,4 +21,5 @@ class Settings:
     seed: int = 0
     async_backend: str = "asyncio"
     log_level: int = 0
+    is_one_machine: bool = False
     is_traced: bool = False

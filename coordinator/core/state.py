@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from coordinator.core.backlog import Backlog
 from coordinator.core.barriers import Barrier, Barriers
@@ -15,12 +14,14 @@ from coordinator.core.effects import Effects, Pending, Topic
 from coordinator.core.fleet import Fleet
 from coordinator.core.losses import Losses
 from coordinator.core.peers import PeerEvents
-from coordinator.core.placements.any_worker import AnyWorker, Scheduler
+from coordinator.core.placements.any_worker import AnyWorker
 from coordinator.core.placements.gangs import Gang
 from coordinator.core.placements.partial_runs import PartialRunState
 from coordinator.core.placements.shards import ShardRequest
+from coordinator.core.placements.steps import Moment, StepLoop, StepPlan, Training
 from coordinator.core.queue import ClosureQueue, Phase
 from coordinator.core.resources import Resources
+from coordinator.core.scheduler import Scheduler
 from coordinator.core.servers import Ask, Servers
 from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
@@ -72,6 +73,8 @@ class CoordinatorState:
         self._any_worker = AnyWorker(scheduler)
         self._held_back: dict[Closure, None] = {}  # Gang members that have ended before the rest.
         self._open_runs: set[PartialRunState] = set()
+        self._training = Training(settings.seed)
+        self._steps: StepLoop | None = None
         self._checkpointer: object = None  # The save or restore whose turn it is.
         self._fenced_generation = self._generation_fence = 0
 
@@ -97,6 +100,8 @@ class CoordinatorState:
             self._timers.fire()
         self._losses.resolve()
         self._staffing.fill()
+        if self._steps is not None:
+            self._steps.advance()
         self._dispatcher.dispatch()
         if self._queue.phase in _SETTLING:
             self._drain()
@@ -118,7 +123,11 @@ class CoordinatorState:
             self._fenced_generation = queue.generation
             self._batches.interrupt_all()
             self._generation_fence = self._servers.fence()
-        if queue.has_drained and self._servers.have_confirmed(self._generation_fence):
+        if (
+            queue.has_drained
+            and not self.is_applying
+            and self._servers.have_confirmed(self._generation_fence)
+        ):
             queue.finish_draining()
 
     # Closures
@@ -190,6 +199,22 @@ class CoordinatorState:
     def add_barrier(self) -> Barrier:
         unsettled = self._backlog.count + self._queue.inflight + self._queue.draining
         return self._barriers.add(self._queue.totals.scheduled, unsettled)
+
+    # Steps
+
+    def open_steps(self, plan: StepPlan) -> StepLoop | None:
+        """Close the loop before, and open another unless that one is still applying a step."""
+        self.close_steps()
+        if self.is_applying:
+            return None
+        datasets = plan.micro_batch.datasets
+        group = self._datasets.group(datasets) if datasets else None
+        self._steps = StepLoop(self._scheduler, self._servers, self._training, plan, group)
+        return self._steps
+
+    def close_steps(self) -> None:
+        if self._steps is not None:
+            self._steps.close()
 
     # Generations
 
@@ -277,18 +302,23 @@ class CoordinatorState:
             self._backlog.hold_from(math.inf)
             self.effects.changed.append(Topic.HOLD)
 
-    def capture(self, asks: Sequence[Ask]) -> tuple[dict[int, dict[str, Any]], list[Pending]]:
-        """The datasets' positions, and requests for the objects' state, from one moment."""
+    def capture(self, owner: object, successor: object, asks: Sequence[Ask]) -> Moment:
+        """Ask for the state as it is now, and pass the turn on to whatever will write it."""
+        assert self._checkpointer is owner
+        self._checkpointer, self._training.has_partial_step = successor, False
         positions = {handle: each.save() for handle, each in self._datasets.by_handle.items()}
-        return positions, self.ask_servers(asks)
+        return Moment(self.global_step, self._training.seed, positions, self.ask_servers(asks))
 
-    def restore(
-        self, checkpoint: int, positions: dict[int, dict[str, Any]], asks: Sequence[Ask]
-    ) -> list[Pending]:
-        """This is one command, so that a Ctrl-C cannot leave the data behind the objects."""
-        for handle in positions.keys() & self._datasets.by_handle.keys():
-            self._datasets.by_handle[handle].load(positions[handle])
-        self._batches.resume_from(checkpoint)
+    def restore(self, checkpoint: int | None, moment: Moment, asks: Sequence[Ask]) -> list[Pending]:
+        """With no `checkpoint`, only some things are restored, and the run itself is left alone.
+
+        This is one command, so that a Ctrl-C cannot leave the data behind the objects.
+        """
+        for handle in moment.positions.keys() & self._datasets.by_handle.keys():
+            self._datasets.by_handle[handle].load(moment.positions[handle])
+        if checkpoint is not None:
+            self._batches.resume_from(checkpoint)
+            self._training.resume_from(moment)
         return self.ask_servers(asks)
 
     # The end
@@ -296,6 +326,7 @@ class CoordinatorState:
     def close(self) -> None:
         if not self.is_closed:
             self.is_closed = True
+            self.close_steps()
             self._queue.close()
             self._staffing.resize(0)
             # It allows one grace for closures, one for `per_worker` clean-up, and a silent host.
@@ -375,6 +406,27 @@ class CoordinatorState:
         return self._staffing.target
 
     @property
+    def global_step(self) -> int:
+        return self._training.step
+
+    @property
+    def has_stepped(self) -> bool:
+        return self._training.has_stepped
+
+    @property
+    def is_applying(self) -> bool:
+        return self._steps is not None and self._steps.is_applying
+
+    @property
+    def has_partial_step(self) -> bool:
+        return self._training.has_partial_step
+
+    @property
+    def needs_restore(self) -> bool:
+        """Whether objects have been lost with a server, or a step has been applied in part."""
+        return bool(self._servers.lost_objects) or self._training.has_partial_step
+
+    @property
     def is_held(self) -> bool:
         return self._checkpointer is not None
 
@@ -411,7 +463,9 @@ class CoordinatorState:
         return self._datasets.has_ended(handles)
 
     def statistics(self) -> Statistics:
-        return snapshot(self._scheduler, self._servers, self._staffing.workers_lost)
+        return snapshot(
+            self._scheduler, self._servers, self._staffing.workers_lost, self.global_step
+        )
 
     def process_ids(self) -> dict[str, int]:
         """The ids of the live processes, by names such as "worker 0" and "server 1"."""

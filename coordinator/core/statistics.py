@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from coordinator.core.closure import CANCELLED, FAILED, SUCCEEDED
-from coordinator.core.placements.any_worker import Scheduler
 from coordinator.core.records import Worker
+from coordinator.core.scheduler import Scheduler
 from coordinator.core.servers import Server, Servers
 
 
@@ -38,8 +38,10 @@ class Statistics:
     workers: tuple[ProcessStatistics, ...]
     servers: tuple[ProcessStatistics, ...]
 
+    global_step: int = 0
 
-def snapshot(scheduler: Scheduler, servers: Servers, workers_lost: int) -> Statistics:
+
+def snapshot(scheduler: Scheduler, servers: Servers, workers_lost: int, step: int) -> Statistics:
     queue, backlog, totals = scheduler.queue, scheduler.backlog, scheduler.queue.totals
     workers = sorted(scheduler.fleet.workers.values(), key=lambda worker: worker.slot.index)
     return Statistics(
@@ -54,6 +56,7 @@ def snapshot(scheduler: Scheduler, servers: Servers, workers_lost: int) -> Stati
         cancelled=totals.settled[CANCELLED],
         retried=totals.retried,
         workers_lost=workers_lost,
+        global_step=step,
         workers=tuple(map(_of_worker, workers)),
         servers=tuple(map(_of_server, sorted(servers.by_id.values(), key=lambda each: each.index))),
     )

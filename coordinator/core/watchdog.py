@@ -3,8 +3,8 @@
 import math
 from logging import WARNING
 
-from coordinator.core.placements.any_worker import Scheduler
 from coordinator.core.records import Worker
+from coordinator.core.scheduler import Scheduler
 from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
 

@@ -23,6 +23,7 @@ REQUEST_SECONDS = 10.0
 MAX_CONNECTIONS = 16
 
 _GAUGES = {
+    "global_step": "How many steps have been applied.",
     "generation": "How many cancel-alls there have been.",
     "queued": "Closures waiting for a worker.",
     "queued_bytes": "The size of the waiting closures' arguments.",

@@ -58,6 +58,8 @@ def _caption(now: Statistics, settled: int, rate: float) -> str:
         "retried": now.retried,
     }
     parts = [f"{settled:,}/{now.scheduled:,} closures", f"{rate:,.{1 if rate < 100 else 0}f}/s"]
+    if now.global_step:
+        parts.insert(0, f"step {now.global_step:,}")
     return ", ".join([*parts, *(f"{count:,} {what}" for what, count in notable.items() if count)])
 
 

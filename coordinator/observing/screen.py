@@ -37,7 +37,7 @@ class Screen:
         # The workers come last, as there may be more of them than the terminal has lines.
         return Group(
             _line(self._title, "bold"),
-            _line(f"up {_span(status.at)}, generation {now.generation}"),
+            _line(f"up {_span(status.at)}, generation {now.generation}, step {now.global_step:,}"),
             _line(f"{now.queued:,} queued, {now.inflight:,} in flight, {now.draining:,} draining"),
             Text(),
             self._totals(),

@@ -104,7 +104,7 @@ class Trace:
             self._add(self._spans(batch, batch.calls, outcomes, marks), len(outcomes))
 
     def _observe(self, event: Event) -> None:
-        if event.level > DEBUG:
+        if event.level > DEBUG or event.name == "step_applied":
             if event.name == "worker_lost":
                 self._cut_short(event.fields["worker"], "lost")
             self._add(self._mark(event.name, event.fields, time.monotonic()), 1)

@@ -259,12 +259,10 @@ class Runtime:
     def _on_env(self, index: int, env: dict[str, str] | Failure) -> None:
         self.call_soon(self.core.set_env, index, env)
 
-    def _on_manager_cancelled(self, manager: CancellationManager) -> None:
-        """The next turn tells the core. A blocking caller also waits for the fresh manager."""
-        if self.is_on_loop:
-            self._turn([], has_listened=False)
-        self.poller.wake()
-        while self.has_own_thread and not (self.is_on_loop or self._has_ended):
+    def _on_manager_cancelled(self, manager: CancellationManager, may_wait: bool) -> None:
+        """Each turn looks at the manager. A blocking caller also waits for the fresh one."""
+        self.send(lambda: None)
+        while may_wait and self.has_own_thread and not (self.is_on_loop or self._has_ended):
             wake_ups: InterruptSafeQueue[None] = InterruptSafeQueue()
             is_over = lambda: self.manager is not manager or self.core.is_closed  # noqa: E731
             if self.watch(is_over, [Topic.PHASE], partial(wake_ups.put, None)):

@@ -1,9 +1,11 @@
 """The only difference between the two APIs: how to wait."""
 
+import contextlib
 import queue
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar, cast
 
@@ -25,6 +27,9 @@ class Mode(Protocol):
 
     def alarm(self) -> Alarm: ...
 
+    def shield(self) -> AbstractContextManager[object]:
+        """Keep the event loop's cancellation away from the waits in a block."""
+
     async def offload(self, work: Callable[[], T]) -> T:
         """Do `work` on another thread, where Ctrl-C cannot land in the middle of it."""
 
@@ -35,6 +40,9 @@ class Blocking:
 
     def now(self) -> float:
         return time.monotonic()
+
+    def shield(self) -> AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
     def alarm(self) -> Alarm:
         wake_ups: InterruptSafeQueue[None] = InterruptSafeQueue()
@@ -61,6 +69,11 @@ class Awaiting:
         import anyio
 
         return anyio.current_time()
+
+    def shield(self) -> AbstractContextManager[object]:
+        import anyio
+
+        return anyio.CancelScope(shield=True)
 
     def alarm(self) -> Alarm:
         import anyio

@@ -46,19 +46,17 @@ class ServerCalls:
 
     async def ask(self, asks: Sequence[Ask]) -> list[Any]:
         """Send the requests with nothing between them, and return their results."""
-        return await self.results(self._waits.call(self._waits.core.ask_servers, asks))
-
-    async def results(self, pending: Sequence[Pending]) -> list[Any]:
-        await self._waits.replies(pending)
-        values = []
-        for each in pending:
-            assert each.reply is not None
-            if each.reply.failure is not None:
-                raise failures.rebuild(each.reply.failure)
-            assert each.reply.value is not None
-            values.append(unpack(each.reply.value))
-        return values
+        await self._waits.replies(pending := self._waits.call(self._waits.core.ask_servers, asks))
+        return [result_of(each) for each in pending]
 
     def _invoke(self, call: Call) -> Ask:
         arguments = self.pack(call.arguments, f"the call of {call.method!r}")
         return call.remote.server, Invoke(0, call.remote.handle, call.method, arguments)
+
+
+def result_of(answered: Pending) -> Any:
+    assert answered.reply is not None
+    if answered.reply.failure is not None:
+        raise failures.rebuild(answered.reply.failure)
+    assert answered.reply.value is not None
+    return unpack(answered.reply.value)

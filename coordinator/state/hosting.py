@@ -2,7 +2,8 @@
 
 import itertools
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from coordinator import checks
@@ -13,8 +14,16 @@ from coordinator.state.names import Entry, Names
 from coordinator.state.resources import WorkerResources, handle_ids
 from workers.common.blocking import drive
 from workers.common.handles import Handle
-from workers.common.hosted import Hosted, Remote, methods_of
-from workers.common.variable import ArrayShard, Layout, Variable, blank_shard, split_rows
+from workers.common.hosted import Hosted, HostedShards, Remote, methods_of
+from workers.common.variable import (
+    ArrayShard,
+    Layout,
+    Variable,
+    blank_shard,
+    made_shard,
+    row_bounds,
+    split_rows,
+)
 from workers.wire.protocol.base import Payload
 from workers.wire.protocol.server import Create, Drop
 from workers.wire.serialization.payloads import Buffers
@@ -46,23 +55,55 @@ class Hosting:
 
         return await self._names.create("object", name, cls.__name__, build)
 
-    async def variable(self, array: Any, shards: int, name: str | None) -> Variable[Any]:
+    async def host_shards(
+        self,
+        cls: type,
+        arguments: Callable[[str, int], tuple[Any, ...]],
+        count: int,
+        name: str | None,
+    ) -> HostedShards:
+        """Each shard gets a server to itself. `arguments` takes the name and a shard's index."""
+
+        async def build(entry: Entry) -> HostedShards:
+            recipes = [self._recipe(cls, arguments(entry.name, index)) for index in range(count)]
+            remotes = [self._place(entry, cls, recipe, at_least=count) for recipe in recipes]
+            entry.info = {"shards": count} if count > 1 else {}
+            handle = HostedShards(self._calls, next(handle_ids), remotes)
+            await self._create(handle, entry, recipes, remotes)
+            return handle
+
+        return await self._names.create("object", name, cls.__name__, build)
+
+    async def variable(
+        self, source: Any, shards: int, name: str | None, shape: Sequence[int] | None, dtype: Any
+    ) -> Variable[Any]:
         require("numpy", "`variable`", "numpy")
         import numpy
 
-        array = numpy.asarray(array)
-        if array.dtype.kind not in "biufc":
-            raise TypeError(f"a variable holds numbers, not {array.dtype}; use `host` for that")
-        bounds = _bounds(len(array) if array.ndim else 0, checks.size("shards", shards, 1))
-        parts = split_rows(array, bounds)
+        if callable(source) != (shape is not None) or (shape is None and dtype is not None):
+            raise TypeError(
+                "`variable` takes an array, or else a function with `shape` and `dtype`"
+            )
+        array = None if callable(source) else numpy.asarray(source)
+        whole = _checked_shape(shape) if array is None else array.shape
+        dtype = numpy.dtype(dtype or "float32") if array is None else array.dtype
+        if dtype.kind not in "biufc":
+            raise TypeError(f"a variable holds numbers, not {dtype}; use `host` for that")
+        bounds = row_bounds(whole[0] if whole else 0, checks.size("shards", shards, 1))
+        ranges = [range(start, end) for start, end in pairwise(bounds)]
+        shapes = [(len(rows), *whole[1:]) if whole else () for rows in ranges]
 
         async def build(entry: Entry) -> Variable[Any]:
-            entry.info = {"shape": [*array.shape], "dtype": array.dtype.name, "shards": len(parts)}
-            blanks = [self._recipe(blank_shard, (part.shape, part.dtype)) for part in parts]
+            entry.info = {"shape": [*whole], "dtype": dtype.name, "shards": len(shapes)}
+            blanks = [self._recipe(blank_shard, (each, dtype)) for each in shapes]
             remotes = [self._place(entry, ArrayShard, blank) for blank in blanks]
-            layout = Layout(entry.name, array.shape, array.dtype, remotes, bounds)
+            layout = Layout(entry.name, whole, dtype, remotes, bounds)
             handle: Variable[Any] = Variable(self._calls, next(handle_ids), layout)
-            recipes = [self._recipe(ArrayShard, (part,)) for part in parts]
+            if array is None:
+                pairs = zip(ranges, shapes, strict=True)
+                recipes = [self._recipe(made_shard, (source, *pair, dtype)) for pair in pairs]
+            else:
+                recipes = [self._recipe(ArrayShard, (part,)) for part in split_rows(array, bounds)]
             await self._create(handle, entry, recipes, layout)
             return handle
 
@@ -90,8 +131,8 @@ class Hosting:
         self._resources.waits.check_open()
         return self._calls.pack((make, args, kwargs or {}), "the hosted object", Buffers.KEEP)
 
-    def _place(self, entry: Entry, cls: type, recipe: Payload) -> Remote:
-        server = next(self._turns) % self._core.settings.servers
+    def _place(self, entry: Entry, cls: type, recipe: Payload, at_least: int = 1) -> Remote:
+        server = next(self._turns) % max(self._core.settings.servers, at_least)
         remote = Remote(next(handle_ids), server, entry.name, methods_of(cls))
         entry.parts.append((remote, recipe))
         return remote
@@ -109,8 +150,9 @@ class Hosting:
         self._resources.install(handle, description, "the hosted class")
 
 
-def _bounds(rows: int, shards: int) -> list[int]:
-    """There is at most one shard for each row. The earlier shards take the spare rows."""
-    shards = max(1, min(shards, rows))
-    each, spare = divmod(rows, shards)
-    return [at * each + min(at, spare) for at in range(shards + 1)]
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    if not isinstance(shape, Sequence) or not shape:
+        raise TypeError(
+            f"`shape` must be a tuple that starts with the number of rows, not {shape!r}"
+        )
+    return tuple(checks.count("shape", each) for each in shape)

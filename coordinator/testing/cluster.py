@@ -79,7 +79,7 @@ class SimulatedCluster(Cluster):
         hooks.append(hook)
 
     async def reached(self, point: str, *, nth: int = 1, timeout: float = 3600.0) -> Process:
-        """Wait for the `nth` process from now to come to `point`. It sessions until the next await.
+        """Wait for the `nth` process from now to come to `point`. It stays until the next await.
 
         Raises `TimeoutError` after `timeout` seconds of virtual time.
         """

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
 
@@ -9,11 +10,32 @@ from coordinator.clusters.base import HostProvider
 from coordinator.core import Event
 from coordinator.runtime.driver import Driver
 from coordinator.runtime.loop import Runtime
+from coordinator.runtime.modes import Alarm, Blocking, Mode
 from coordinator.testing.hosts import Network, supervise
-from coordinator.testing.processes import SimulatedHost, SimulatedProcess
+from coordinator.testing.processes import SimulatedHost, SimulatedProcess, wait
 from coordinator.testing.sockets import Selector, connect
 from coordinator.testing.world import MAX_LATENCY, World
 from workers.wire.transport.poller import Poller
+
+
+class _OnSimulatedThread(Blocking):
+    def __init__(self, process: SimulatedProcess) -> None:
+        self._process = process
+
+    def now(self) -> float:
+        return self._process.world.now()
+
+    def alarm(self) -> Alarm:
+        wake_ups: list[None] = []
+
+        def wake() -> None:
+            wake_ups.append(None)
+            self._process.stir()
+
+        async def sleep(seconds: float) -> None:
+            wait(wake_ups.__len__, seconds)
+
+        return wake, sleep
 
 
 class VirtualDriver(Driver):
@@ -25,6 +47,12 @@ class VirtualDriver(Driver):
 
     def poller(self) -> Poller:
         return Poller(self._selector, connect(self._coordinator, self._coordinator))
+
+    def start_thread(self, work: Callable[[], object]) -> None:
+        self._coordinator.start(work)
+
+    def thread_mode(self) -> Mode:
+        return _OnSimulatedThread(self._coordinator)
 
     async def wait(self, poller: Poller, deadline: float) -> None:
         await self._coordinator.world.run_until(self._selector.readable.__len__, deadline)

@@ -40,7 +40,7 @@ class Socket:
         return bool(self._arrived) or self._is_at_end
 
     def carry(self, arrival: Callable[[], object]) -> None:
-        """RunBatch `arrival` when a message that is sent now would reach the peer."""
+        """Run `arrival` when a message that is sent now would reach the peer."""
         if self.is_local:
             arrival()
             return

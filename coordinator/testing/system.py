@@ -50,6 +50,9 @@ class VirtualSystem(System):
     def start_thread(self, work: Callable[[], object]) -> None:
         self._process.start(work)
 
+    def collect_garbage(self) -> None:
+        pass  # It would search the whole test's memory, and run the test's finalizers.
+
     async def offload(self, work: Callable[..., T], *args: Any) -> T:
         process, done = self._process, trio.Event()
         result: outcome.Outcome[T] = outcome.Error(Interrupted("the worker is dead"))

@@ -26,8 +26,8 @@ class Batches(NamedTuple):
 
 
 class Changes(NamedTuple):
-    batches: dict[str, Batches]  # by the name of the layer
-    others: dict[str, Tensor]  # by the name of the buffer
+    batches: dict[str, Batches]  # The keys are the layers' names.
+    others: dict[str, Tensor]  # The keys are the buffers' names.
 
 
 def changes(module: nn.Module, loaded: Mapping[str, Any]) -> Changes:
@@ -53,7 +53,7 @@ def apply(module: nn.Module, changes: Changes) -> None:
     for name, value in changes.others.items():
         owner, _, attribute = name.rpartition(".")
         if (buffer := module.get_buffer(name)).shape == value.shape:
-            buffer.copy_(value)  # in place, as it may be tied
+            buffer.copy_(value)  # It is written in place, as it may be tied.
         else:
             setattr(module.get_submodule(owner), attribute, value.clone())
 
@@ -63,14 +63,14 @@ def _add_batches(layer: nn.Module, batches: Batches) -> None:
     count = layer.get_buffer(_COUNT)
     then, now = int(before[_COUNT]), int(count)
     added = int(after[_COUNT]) - then
-    if now == then or added < 0:  # no step came between, or this one reset the layer
+    if now == then or added < 0:  # No step came between, or this one has reset the layer.
         for key, value in after.items():
             layer.get_buffer(key).copy_(value)
         return
     for key in _AVERAGES:
         average = layer.get_buffer(key)
         old, new, current = before[key].double(), after[key].double(), average.double()
-        if momentum is None:  # a plain mean over all batches
+        if momentum is None:  # This is a plain mean over all batches.
             merged = (now * current + (then + added) * new - then * old) / (now + added)
         else:
             merged = new + (1 - momentum) ** added * (current - old)

@@ -1,121 +1,185 @@
-"""The handle to a hosted module: an object on a server, and a replica in each worker."""
+"""The handle to a hosted module: its shards on the servers, and a replica in each worker."""
 
+import math
+import numbers
+import operator
+import random
 from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, TypeVar, cast, overload
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from coordinator import checks
 from coordinator.api.base import BaseCoordinator, session_of
 from coordinator.state.handles import PerWorker
-from coordinator.torch.replica import Block, Replica
-from coordinator.torch.server import Recipe, TorchModel
-from workers.common.hosted import Hosted
+from coordinator.torch.blocks import Block, Kind
+from coordinator.torch.recipes import Nonfinite, Recipe
+from coordinator.torch.replica import Replica
+from coordinator.torch.server import TorchModel, merge_weights
+from workers.common.hosted import Call, HostedShards
+from workers.common.modes import Async, HasMode, M, Sync, waits
 
-if TYPE_CHECKING:
-    from coordinator import AsyncCoordinator, Coordinator
+T = TypeVar("T")
+
+_FIRST = operator.itemgetter(0)
 
 
-class Model:
+class Model(HasMode[M]):
     """Pass it to closures. As on any handle, its calls are awaited in async code."""
 
-    def __init__(self, hosted: Hosted, replica: PerWorker[Replica] | Replica) -> None:
-        self._hosted = hosted
-        self._replica = replica  # the handle becomes the replica on its way to a worker
+    def __init__(self, shards: HostedShards, replica: PerWorker[Replica] | Replica) -> None:
+        self._shards = shards
+        self._replica = replica  # The handle becomes the replica on its way to a worker.
 
-    def step(self) -> Block:
+    def step(self, weight: float = 1) -> Block:
         """In a closure: gives the module, in training mode and with the current weights.
 
-        Leaving the block applies its gradients and buffers, once even if the closure is retried.
-        Leaving it by an exception applies nothing.
+        Leaving the block sends its gradients and buffers, and leaving it by an exception sends
+        nothing. In `steps` they go into the step's mean, where they count `weight` times.
+        Elsewhere they are applied at once, and only once even if the closure is retried.
         """
-        return self._block(training=True)
+        return self._block("step", weight)
+
+    def local_steps(self, weight: float = 1) -> Block:
+        """In a closure: gives the module, to train with an optimizer of the closure's own.
+
+        Its weights at the start, less those at the end, are sent in place of a gradient.
+        """
+        return self._block("local steps", weight)
 
     def evaluate(self) -> Block:
         """In a closure: gives the current module in evaluation mode, and changes nothing."""
-        return self._block(training=False)
+        return self._block("evaluate", 1)
 
-    def state_dict(self) -> Any:
+    @waits
+    def state_dict(self) -> dict[str, Any]:
         """The module's own `state_dict`, on the CPU."""
-        return self._hosted.weights()
+        return self._shards.call_all("weights", finish=merge_weights)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> Any:
+    @waits
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replace the module's weights and buffers. The optimizer keeps its state."""
-        return self._hosted.load_weights(state_dict)
+        return self._shards.call_all("load_weights", state_dict, finish=lambda _: None)
 
-    def step_scheduler(self, *metrics: Any) -> Any:
+    @waits
+    def call(self, fn: Callable[[nn.Module, Optimizer], Any]) -> Any:
+        """Run `fn(module, optimizer)` on the server as a write, and return its result.
+
+        With `shards`, it runs on each of them and this returns a list. On each shard the other
+        shards' parameters are empty tensors.
+        """
+        checks.function("fn", fn)
+        return self._shards.call_all(
+            "call", fn, finish=list if len(self._shards.remotes) > 1 else _FIRST
+        )
+
+    @waits
+    def step_scheduler(self, *metrics: Any) -> None:
         """Advance a scheduler that was hosted with `scheduler_per_step=False`."""
-        return self._hosted.step_scheduler(*metrics)
+        return self._shards.call_all("step_scheduler", *metrics, finish=lambda _: None)
 
-    def steps(self) -> Any:
-        """How many steps have been applied."""
-        return self._hosted.steps()
+    @waits
+    def steps(self) -> int:
+        """How many steps have been applied to this model."""
+        return cast(int, self._ask_first("steps"))
 
-    def learning_rates(self) -> Any:
+    @waits
+    def gradient_norm(self) -> float | None:
+        """The norm of the last step's whole gradient, before clipping."""
+        return cast(float | None, self._ask_first("gradient_norm"))
+
+    @waits
+    def learning_rates(self) -> list[float]:
         """One for each of the optimizer's parameter groups."""
-        return self._hosted.learning_rates()
+        return cast(list[float], self._ask_first("learning_rates"))
 
     def __repr__(self) -> str:
-        return f"<Model {self._hosted!r}>"
+        first = self._shards.remotes[0]
+        return f"<Model <hosted {first.name!r} on server {first.server}>>"
 
-    def _block(self, *, training: bool) -> Block:
+    def _ask_first(self, method: str) -> Any:
+        return self._shards.call([Call(self._shards.remotes[0], method, ((), {}))], _FIRST)
+
+    def _block(self, kind: Kind, weight: float) -> Block:
         if not isinstance(self._replica, Replica):
             raise RuntimeError(
                 "the module runs on the workers: pass the model to a closure, or load its "
                 "`state_dict()` into a module of your own"
             )
-        return Block(self._hosted, self._replica, training=training)
+        if not 0 <= float(weight) < math.inf:
+            raise ValueError(
+                f"`weight` must be 0 or more, such as a count of tokens, not {weight!r}"
+            )
+        return Block(self._shards, self._replica, kind, float(weight))
 
 
 @overload
 def host(
-    c: "Coordinator",
-    module: Recipe,
+    c: BaseCoordinator[Sync],
+    module: nn.Module | Callable[[], nn.Module],
     optimizer: Callable[[nn.Module], Optimizer],
     scheduler: Callable[[Optimizer], LRScheduler] | None = None,
     *,
     scheduler_per_step: bool = True,
     device: str | torch.device = "cpu",
     name: str | None = None,
-) -> Model: ...
+    clip_norm: float | None = None,
+    nonfinite: Nonfinite | None = None,
+    shards: int = 1,
+    save_frozen: bool = True,
+) -> Model[Sync]: ...
 
 
 @overload
 def host(
-    c: "AsyncCoordinator",
-    module: Recipe,
+    c: BaseCoordinator[Async],
+    module: nn.Module | Callable[[], nn.Module],
     optimizer: Callable[[nn.Module], Optimizer],
     scheduler: Callable[[Optimizer], LRScheduler] | None = None,
     *,
     scheduler_per_step: bool = True,
     device: str | torch.device = "cpu",
     name: str | None = None,
-) -> Coroutine[Any, Any, Model]: ...
+    clip_norm: float | None = None,
+    nonfinite: Nonfinite | None = None,
+    shards: int = 1,
+    save_frozen: bool = True,
+) -> Coroutine[Any, Any, Model[Async]]: ...
 
 
 def host(
     c: BaseCoordinator[Any],
-    module: Recipe,
+    module: nn.Module | Callable[[], nn.Module],
     optimizer: Callable[[nn.Module], Optimizer],
     scheduler: Callable[[Optimizer], LRScheduler] | None = None,
     *,
     scheduler_per_step: bool = True,
     device: str | torch.device = "cpu",
     name: str | None = None,
+    clip_norm: float | None = None,
+    nonfinite: Nonfinite | None = None,
+    shards: int = 1,
+    save_frozen: bool = True,
 ) -> Any:
     """Put a module and its optimizer on a server, and a copy of the module in each worker.
 
     Args:
-        module: An `nn.Module`, or a function that builds one. With a function, the weights that
-            it gives on the server are the ones that count.
+        module: An `nn.Module`, or a function that builds one. A function is called with PyTorch
+            seeded from the coordinator's `seed` and the model's name.
         optimizer: Builds the optimizer from the module.
         scheduler: Builds a learning-rate scheduler from the optimizer.
         scheduler_per_step: Advance it after each step, or else only in `step_scheduler`.
         device: Where the workers keep their copies. The server's is on the CPU.
         name: Its name in checkpoints.
+        clip_norm: Scale a step's whole gradient down to this norm.
+        nonfinite: What to do with a gradient that is not finite: "raise", "skip" or "apply". By
+            default `steps` raises, and elsewhere it is applied with a warning.
+        shards: Spread the parameters and the optimizer's state over this many servers.
+        save_frozen: If false, checkpoints leave out frozen parameters that are still as built.
     """
     if not isinstance(c, BaseCoordinator):
         raise TypeError(f"`host` takes the coordinator first, not {type(c).__name__}")
@@ -132,11 +196,22 @@ def host(
         raise TypeError(
             "`scheduler` must be a function of the optimizer, such as `lambda opt: StepLR(opt, 10)`"
         )
-    make_replica = partial(Replica, module, torch.device(device))
+    if clip_norm is not None and not (isinstance(clip_norm, numbers.Real) and clip_norm > 0):
+        raise ValueError(f"`clip_norm` must be a number above 0, not {clip_norm!r}")
+    if nonfinite not in (None, "raise", "skip", "apply"):
+        raise ValueError(f"`nonfinite` must be 'raise', 'skip' or 'apply', not {nonfinite!r}")
+    session, count, where = session_of(c), checks.size("shards", shards, 1), torch.device(device)
+    options = optimizer, scheduler, scheduler_per_step, clip_norm, nonfinite, count, save_frozen
 
-    async def create() -> Model:
-        arguments = module, optimizer, scheduler, scheduler_per_step
-        hosted = await session_of(c).hosting.host(TorchModel, arguments, None, name)
-        return Model(hosted, c.per_worker(make_replica))
+    def seed(name: str) -> int:
+        return random.Random(f"{session.core.settings.seed} {name!a}").getrandbits(63)
 
-    return session_of(c).waits.mode.run(create())
+    def arguments(name: str, shard: int) -> tuple[Recipe, int]:
+        return Recipe(name, seed(name), module, *options), shard
+
+    async def create() -> Model[Any]:
+        hosted = await session.hosting.host_shards(TorchModel, arguments, count, name)
+        replica = partial(Replica, module, seed(hosted.remotes[0].name), count, where)
+        return Model(hosted, c.per_worker(replica))
+
+    return session.waits.mode.run(create())

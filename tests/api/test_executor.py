@@ -115,7 +115,7 @@ def test_shutdown_cancels_what_waits_and_waits_for_what_runs(start, flag):
 
 
 def test_an_idle_executor_keeps_no_thread_and_still_works(c, monkeypatch):
-    monkeypatch.setattr("coordinator.api.executor.LINGER_SECONDS", 0.001)
+    monkeypatch.setattr("coordinator.api.futures.LINGER_SECONDS", 0.001)
     executor, before = c.executor(), couriers()
     for n in range(3):
         assert executor.submit(abs, -n).result() == n

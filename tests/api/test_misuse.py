@@ -19,7 +19,7 @@ def test_bad_input_is_refused_at_once_and_nothing_is_queued(start):
         (lambda: c.map("f", [1]), TypeError, "must be callable"),
         (lambda: c.map(int, 5), TypeError, "not iterable"),
         (lambda: c.schedule(id, threading.Lock()), SerializationError, "'id'.*lock"),
-        (lambda: c.schedule(lambda: c), SerializationError, "a coordinator sessions"),
+        (lambda: c.schedule(lambda: c), SerializationError, "a coordinator stays"),
         (lambda: c.schedule(id, {"deep": [value]}), ValueError, "RemoteValue cannot be an arg"),
         (lambda: c.schedule(id, other.share(1)), ValueError, "another coordinator"),
         (lambda: c.schedule(int, timeout=-1), ValueError, "`timeout` must be 0 or more"),

@@ -155,7 +155,7 @@ def _time_of_error(contestant, handle):
 def kill_to_replacement(contestant):
     while True:
         muster(contestant)
-        # The survivor sessions busy, so only a replacement can run the closure.
+        # The survivor stays busy, so only a replacement can run the closure.
         with occupied(contestant) as (handles, pids):
             contestant.expect_death_of(pids[0])
             began = time.perf_counter()

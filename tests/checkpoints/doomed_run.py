@@ -15,11 +15,12 @@ from tests.checkpoints.samples import save
 
 location, options, step, fatal_line = sys.argv[1], *map(json.loads, sys.argv[2:])
 lines = 0
+STORAGE_CODE = ("directory.py", "disk.py", "bucket.py", "files.py")
 
 
 def trace(frame, event, arg):
     global lines
-    if os.path.basename(frame.f_code.co_filename) not in ("slot.py", "disk.py", "bucket.py"):
+    if os.path.basename(frame.f_code.co_filename) not in STORAGE_CODE:
         return None
     if event == "line" and (lines := lines + 1) == fatal_line:
         os.kill(os.getpid(), signal.SIGKILL)

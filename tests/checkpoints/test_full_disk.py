@@ -77,7 +77,7 @@ def test_a_quota_is_a_reason_to_delete_and_a_broken_disk_is_not(tmp_path, monkey
     def write_unless_third(self, directory, name, data):
         if name == "model.state.pickle" and (tmp_path / "ckpt-1").exists():
             raise OSError(code, os.strerror(code))
-        write(self, directory, name, data)
+        return write(self, directory, name, data)
 
     monkeypatch.setattr(Disk, "write", write_unless_third)
     with contextlib.suppress(CheckpointError):

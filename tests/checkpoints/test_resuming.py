@@ -9,7 +9,6 @@ import trio
 import coordinator
 from coordinator import CheckpointError, ServerLost
 from coordinator.testing import SimulatedCluster, point
-from tests.support import PATIENCE
 
 
 class Marked:
@@ -104,20 +103,3 @@ async def test_a_restore_tells_of_a_server_that_died_after_loading(tmp_path, aut
             await saves.restore()
         await saves.restore()
         assert await count.read() == 7 and await marked.state_dict() == {}
-
-
-@pytest.mark.parametrize("method", ["save", "restore"])
-def test_ctrl_c_as_a_checkpoint_takes_its_turn_holds_nothing_up(start, tmp_path, method):
-    c = start(0)
-    saves, call = c.checkpoints(tmp_path), c._session.waits.call
-
-    def interrupted(job):
-        c._session.waits.call = call
-        call(job)
-        raise KeyboardInterrupt
-
-    c._session.waits.call = interrupted
-    with pytest.raises(KeyboardInterrupt):
-        getattr(saves, method)()
-    assert c.schedule(abs, -1).fetch(PATIENCE) == 1
-    assert saves.save().number == 1

@@ -82,13 +82,13 @@ def test_a_run_taken_for_dead_mid_save_cannot_commit_or_harm_its_successor(
     def write_after_a_long_pause(*args):
         monkeypatch.setattr(Bucket, "write", write)
         save(successor, 3)
-        write(*args)
+        return write(*args)
 
     monkeypatch.setattr(Bucket, "write", write_after_a_long_pause)
     with pytest.raises(CheckpointError, match="another run is saving"):
         save(paused, 2)
     assert loaded_step(successor) == 3
-    assert {path.partition("/")[0] for path in s3.files()} == {".coordinator-lock", "ckpt-3"}
+    assert {path.partition("/")[0] for path in s3.files()} == {".coordinator-lease", "ckpt-3"}
 
 
 def test_two_runs_cannot_begin_the_same_checkpoint(s3):

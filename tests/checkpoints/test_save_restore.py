@@ -15,6 +15,8 @@ from safetensors.numpy import load_file
 
 from coordinator import CheckpointError, ClosureCancelled, ServerLost
 from tests.samples import Journal, numbered
+from tests.steps import regression
+from tests.steps.test_seeking import Stateful
 from tests.support import block, fail, wait_until
 
 FORMAT_1 = Path(__file__).parent / "format-1"
@@ -218,5 +220,22 @@ def test_a_checkpoint_in_format_1_opens_whole(start, tmp_path):
     """The folder was written by the first release. It must never be written again."""
     run = make_run(start(1), shutil.copytree(FORMAT_1, tmp_path / "run"))
     assert run.saves.restore() == {"step": 5, "note": "é"}
-    assert counts(run) == (5, 5, 5)
+    assert counts(run) == (5, 5, 5) and run.c.global_step == 0
     finish_epoch(run)
+
+
+def test_a_checkpoint_in_format_2_opens_whole(start, tmp_path):
+    """This folder is the format's example. It must never be written again."""
+    c = start(1, seed=1, threads_per_worker=1)
+    (model, data), table = regression.setting(c), c.variable(np.zeros((5, 2), "f4"), name="table")
+    seeking = c.dataset(lambda _: Stateful(tmp_path / "loaded"), shards=1)
+    saves = c.checkpoints(shutil.copytree(FORMAT_1.with_name("format-2"), tmp_path / "run"))
+    assert saves.restore() == {"note": "é"}
+    assert (c.global_step, model.count(), table.read().sum()) == (2, 2, 45)
+    assert (
+        next(c.steps(regression.micro_batch, model, data, accumulate=3)).values
+        == regression.EPOCH[6:9]
+    )
+    assert (
+        c.schedule(next, seeking).fetch() == 7 == int((tmp_path / "loaded").read_text().split()[0])
+    )

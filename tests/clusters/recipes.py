@@ -1,5 +1,6 @@
 """The files in deploy/, and what a run of theirs must print."""
 
+import functools
 import os
 import re
 import shutil
@@ -29,10 +30,14 @@ def app_folder(path):
     return path
 
 
-def assert_trained(output):
-    from examples.digits import PLANNED_UPDATES
+@functools.cache
+def calm_digest():
+    from examples import digits
 
-    found = re.search(r"Test accuracy ([\d.]+)% after (\d+) of \d+", output)
+    return digits.report("calm", digits.train_calmly())[1]
+
+
+def assert_trained(output):
+    found = re.search(r"test accuracy ([\d.]+)%, digest of the weights (\w+)", output)
     assert found, output
-    print(found[0])
-    assert float(found[1]) >= 97 and int(found[2]) == PLANNED_UPDATES
+    assert float(found[1]) >= 97 and found[2] == calm_digest()

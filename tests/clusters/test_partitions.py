@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import coordinator
-from tests.clusters.recipes import TRAINING_PATIENCE
+from tests.clusters.recipes import TRAINING_PATIENCE, calm_digest
 from tests.hosts import TOKEN, Journal
 from tests.support import COMMAND, block, is_alive, ready_workers, wait_until
 
@@ -78,37 +78,27 @@ def cluster():
 
 
 @pytest.mark.timeout(TRAINING_PATIENCE)
-def test_digits_train_while_a_host_is_cut_off_and_reconnected(machine, cluster, private, caplog):
+def test_digits_train_while_a_host_is_cut_off_and_reconnected(machine, cluster, caplog):
     from examples import digits
 
     def seen(event, host=None):
         records = [each for each in caplog.records if getattr(each, "event", None) == event]
         return sum(host is None or each.host == host.name for each in records)
 
-    class Saboteur(logging.Handler):
-        def handle(self, record):
-            # Training stands still while a checkpoint is announced, and the loop goes on.
-            if record.event != "checkpoint_saved":
-                return
-            saves.append(record)
-            if len(saves) == 20:
+    machines = [machine(), victim := machine(), machine("server")]
+    caplog.set_level(logging.INFO, "coordinator")
+    with coordinator.Coordinator(2, cluster=cluster, seed=0, threads_per_worker=1) as c:
+        opt, data = digits.setting(c)
+        for step in c.steps(digits.micro_batch, opt, data, accumulate=4, stop=digits.STEPS):
+            if step.number == 200:
                 wait_until(lambda: seen("worker_ready", victim))
                 victim.cut_off()
-            elif len(saves) == 30:
-                assert seen("host_lost", victim) == 1
+            elif step.number == 300:
+                wait_until(lambda: seen("host_lost", victim) == 1)
                 before = seen("worker_ready", victim)
                 victim.reconnect()
-                wait_until(lambda: seen("worker_ready", victim) > before)
-
-    machines, saves = [machine(), victim := machine(), machine("server")], []
-    caplog.set_level(logging.INFO, "coordinator")
-    logging.getLogger("coordinator").addHandler(saboteur := Saboteur())
-    try:
-        accuracy, updates = digits.train(private / "run", cluster=cluster)
-    finally:
-        logging.getLogger("coordinator").removeHandler(saboteur)
-    print(f"accuracy {accuracy:.1%} after {updates} updates")
-    assert accuracy >= 0.97 and updates == digits.PLANNED_UPDATES
+                wait_until(lambda before=before: seen("worker_ready", victim) > before)
+        assert digits.report("cut off", opt.params())[1] == calm_digest()
     assert seen("host_joined", victim) == 2
     assert [each.host.wait() for each in machines] == [0, 0, 0]
 

@@ -11,16 +11,17 @@ from tests.support import ROOT, run
 @pytest.mark.slow
 @pytest.mark.timeout(360)
 @pytest.mark.parametrize(
-    ("example", "needs", "stderr_tail"),
+    ("example", "needs", "last_words"),
     [
-        ("torch_cnn", "torch", "660 steps; workers lost: 1"),
+        ("torch_cnn", "torch", "330 steps; workers lost: 1"),
         ("torch_ddp", "torch", "workers lost: 1; same weights as with no fault: True"),
+        ("diloco", "torch", "times fewer bytes"),
         ("search", "sklearn", "of 900 epochs"),
         ("cartpole", "gymnasium", "475 counts as solved"),
     ],
 )
-def test_an_example_reaches_its_result(example, needs, stderr_tail, tmp_path):
+def test_an_example_reaches_its_result(example, needs, last_words, tmp_path):
     if importlib.util.find_spec(needs) is None:
         pytest.skip(f"{needs} is not installed")
     shown = run(sys.executable, ROOT / "examples" / f"{example}.py", cwd=tmp_path, timeout=300)
-    assert shown.rstrip().endswith(stderr_tail)
+    assert shown.rstrip().endswith(last_words)

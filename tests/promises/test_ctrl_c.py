@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from types import SimpleNamespace
 
@@ -48,6 +49,13 @@ class CtrlC:
         return self._on_line
 
 
+def interrupt(done, call, *args):
+    """Run this on a thread for the purpose: raising from a tracer can spoil `sys.exc_info`."""
+    with suppress(KeyboardInterrupt), CtrlC(done) as ctrl_c:
+        call(*args)
+    return ctrl_c.place
+
+
 def echo():
     me = coordinator.current()
     me.give("y", me.take("x"))
@@ -87,6 +95,15 @@ def poll_until_done(c, _):
         pass
 
 
+def take_two_steps(c, kept):
+    def micro_batch(total, data):
+        total.assign_add(next(data))
+
+    total, data = kept.total, kept.ones
+    assert total.read() == 2 * c.global_step
+    list(c.steps(micro_batch, total, data, accumulate=2, stop=c.global_step + 2))
+
+
 CALLS = {
     "schedule": lambda c, _: [c.schedule(abs, -1), c.schedule(lambda a: a, np.zeros(2**16))],
     "fetch": lambda c, _: (c.schedule(abs, -1).fetch(60), c.fetch({0: [c.schedule(int)]})),
@@ -113,6 +130,8 @@ CALLS = {
     "executor": use_executor,
     "save": lambda c, kept: (kept.saves.save(), kept.saves.list()),
     "restore": lambda c, kept: kept.saves.restore(),
+    "a background save": lambda c, kept: kept.saves.save(background=True).fetch(),
+    "steps": take_two_steps,
     "checkpoints": lambda c, kept: c.checkpoints(kept.folder),
     "diagnostics": lambda c, _: c.diagnostics(timeout=1),
 }
@@ -140,18 +159,17 @@ def test_a_call_can_be_interrupted_at_each_of_its_lines(name, tmp_path):
             assert c.join()
         return c.schedule(lambda tally: tally.read(), kept.tally).fetch()
 
-    with coordinator.Coordinator(2, max_queued=4) as c:
+    with coordinator.Coordinator(2, max_queued=4) as c, ThreadPoolExecutor(1) as user:
         kept = SimpleNamespace(tally=c.host(Tally), folder=tmp_path, saves=c.checkpoints(tmp_path))
         kept.data = c.dataset(lambda shard: [0], shards=2)
+        kept.total, kept.ones = c.variable(0), c.dataset(lambda shard: [1] * 3, shards=2)
         kept.saves.save()
         CALLS[name](c, kept)  # A first call also imports and fills caches.
         done = set()
         while True:
-            with suppress(KeyboardInterrupt), CtrlC(done) as ctrl_c:
-                CALLS[name](c, kept)
-            if ctrl_c.place is None:
+            if (place := user.submit(interrupt, done, CALLS[name], c, kept).result()) is None:
                 break
-            assert on_another_thread(carry_on) == [0], ctrl_c.place
+            assert on_another_thread(carry_on) == [0], place
         assert len(done) > 10
         gc.collect()
         kept.saves.save()
@@ -163,10 +181,9 @@ def test_a_call_can_be_interrupted_at_each_of_its_lines(name, tmp_path):
 def test_leaving_the_block_can_be_interrupted_at_each_of_its_lines():
     done = set()
     while True:
-        with closing(coordinator.Coordinator(0)) as c:
-            with suppress(KeyboardInterrupt), CtrlC(done) as ctrl_c, c:
-                pass
-            assert on_another_thread(c.close) == [None], ctrl_c.place
-        if ctrl_c.place is None:
+        with closing(coordinator.Coordinator(0)) as c, ThreadPoolExecutor(1) as user:
+            place = user.submit(interrupt, done, c.__exit__, None).result()
+            assert on_another_thread(c.close) == [None], place
+        if place is None:
             break
     assert len(done) > 10

@@ -2,21 +2,22 @@
 
 import math
 import random
+import tempfile
 import warnings
 from collections import Counter
-from contextlib import aclosing, suppress
-from types import SimpleNamespace
+from contextlib import ExitStack, aclosing, suppress
+from unittest import mock
 
 import trio
 import trio.testing
 
 import coordinator
-from coordinator.checkpoints.handle import Checkpoints
 from coordinator.core.closure import FAILED, SUCCEEDED
 from tests.simulation import closures
 from tests.simulation.closures import Boom, Tally, Witness
 from tests.simulation.referee import Broken, Referee
 from tests.simulation.storm import Storm
+from tests.simulation.training import Training
 
 # Virtual seconds. The limits are short, so that a fault often outlasts them.
 HEARTBEAT_TIMEOUT, SERVER_TIMEOUT, START_TIMEOUT = 0.1, 0.5, 3.0
@@ -38,8 +39,10 @@ def simulate(seed):
     program = Program(seed)
     closures.referee = referee = program.referee
     try:
-        with warnings.catch_warnings():
+        # No machine loses its power here, and waiting for the disk would take most of the time.
+        with warnings.catch_warnings(), mock.patch("os.fsync"):
             warnings.filterwarnings("ignore", "host .* is set aside|.* there is no worker")
+            warnings.filterwarnings("ignore", "the dataset has . shard")
             warnings.filterwarnings("error", "a retried closure")
             trio.run(program.run, clock=trio.testing.MockClock(autojump_threshold=0))
         referee.check_closed()
@@ -55,16 +58,6 @@ def simulate(seed):
     return program
 
 
-class Shelf:
-    """In place of a folder. Files have tests of their own, with real kills and full disks."""
-
-    def save(self, parts, meta):
-        self._saved = SimpleNamespace(number=1, path="the shelf", meta=meta), parts
-
-    def load(self, number):
-        return self._saved
-
-
 class Program:
     def __init__(self, seed):
         self.random = random.Random(f"program {seed}")
@@ -77,6 +70,10 @@ class Program:
         self._unexcused = []  # handles whose failure must still be reported
 
     async def run(self):
+        with ExitStack() as self._folders:
+            await self._run()
+
+    async def _run(self):
         random, referee = self.random, self.referee
         async with coordinator.open_coordinator(
             self._workers,
@@ -216,8 +213,7 @@ class Program:
             self.referee.require(heard[-2:] == [0, len(steps) - 1], f"reported {heard}", handle)
 
     async def checkpoint(self):
-        session = self.c._session
-        saves = Checkpoints(session.closures, session.calls, session.names, Shelf())
+        saves = self._new_checkpoints()
         await self._while_scheduling(saves.save)
         with suppress(Boom, coordinator.CoordinatorError):
             await self.schedule()
@@ -234,6 +230,15 @@ class Program:
         self.referee.require(not running, f"were running during a save: {running}")
         self.referee.require(writes == len(late), f"{writes} writes were applied after a restore")
         self.counts["restored"] += 1
+
+    async def steps(self):
+        saves = self._new_checkpoints() if self.random.random() < 0.3 else None
+        if saves is not None:
+            self._unexcused.clear()  # Looking for a checkpoint to resume from cancels everything.
+        await Training(self).run(self._kept, saves)
+
+    def _new_checkpoints(self):
+        return self.c.checkpoints(self._folders.enter_context(tempfile.TemporaryDirectory()))
 
     async def join(self):
         earlier = self._unexcused.copy()
@@ -271,7 +276,7 @@ class Program:
     ACTIONS = (
         *(schedule, schedule, schedule, burst, burst, gang, gang, epoch, map, partial_run),
         *(join, join, fetch, fetch, cancel, cancel_all, resize, sleep, read_past_the_end, share),
-        *(reports, checkpoint, crowd),
+        *(reports, checkpoint, crowd, steps, steps),
     )
 
     async def _attempt(self, action):
@@ -284,7 +289,8 @@ class Program:
             await action(self)
         except Exception as error:
             is_too_large = type(error) is coordinator.CoordinatorError and "a gang of" in str(error)
-            if not (isinstance(error, ERRORS) or is_too_large):
+            is_partial = core.has_partial_step and "applied in part" in str(error)
+            if not (isinstance(error, ERRORS) or is_too_large or is_partial):
                 raise
             self.counts[type(error).__name__] += 1
             if core.errors_reported != reports:

@@ -8,6 +8,7 @@ import trio
 
 from coordinator.core.closure import CANCELLED, FAILED, QUEUED, RUNNING, SUCCEEDED
 from coordinator.core.placements.gangs import Member
+from coordinator.core.placements.micro_batches import MicroBatch
 from coordinator.core.queue import Phase
 from coordinator.testing import SimulatedCluster
 from coordinator.testing.processes import SimulatedProcess, current_process
@@ -42,6 +43,7 @@ class Referee(SimulatedCluster):
         self.replies = {}  # by closure and step
         self.records = {}
         self.cancelled = set()  # closures, at the program's wish
+        self.micro_batches = set()  # A loop of steps cancels its own whenever it is abandoned.
         self.may_lose_servers = self.resets_servers = False
         self._unsettled = {}  # each with the generation in which it was scheduled
         self._outcomes = {}
@@ -111,6 +113,8 @@ class Referee(SimulatedCluster):
             if is_queued := put(closure, *args, **kwargs):
                 self.closures[closure.number] = closure
                 self._unsettled[closure] = closure.generation
+                if isinstance(closure.placement, MicroBatch):
+                    self.micro_batches.add(closure)
                 if isinstance(closure.placement, Member):
                     self.gangs[closure.number] = closure.placement._gang._members
             return is_queued
@@ -200,6 +204,7 @@ class Referee(SimulatedCluster):
         was_stopped = any(each in self.cancelled for each in gang or [closure])
         if closure.state == CANCELLED:
             has_cause = was_swept or was_stopped or any(each.state == FAILED for each in gang)
+            has_cause |= closure in self.micro_batches
             self.require(has_cause, "was cancelled for no reason", closure)
         elif closure.state == FAILED:
             is_contained = closure.options.isolate or was_stopped
@@ -218,6 +223,8 @@ class Referee(SimulatedCluster):
             case "ClosureTimeout":
                 began = min((each.began for each in attempts(closure)), default=trio.current_time())
                 return trio.current_time() - began >= options.timeout - 1e-9
+            case "WorkerCrashed" if closure.name == "look ahead":  # It tells the referee nothing.
+                return self._count("worker_lost") + self._count("host_lost") > options.retries
             case "WorkerCrashed":
                 # A lost host leaves no word of whether the closure had begun.
                 members = self.gangs.get(closure.number, [closure])

@@ -11,8 +11,16 @@ from tests.simulation.program import simulate
 from tests.simulation.referee import Broken
 from tests.support import ROOT
 from workers.server.ledger import Ledger
+from workers.server.rounds import RankTree
 
-refuses = Ledger.refuses
+refuses, add = Ledger.refuses, RankTree.add
+
+
+def add_again(tree, rank, load):
+    if rank in tree._seen:
+        tree._sums = {key: total + load() for key, total in tree._sums.items()}
+    add(tree, rank, load)
+
 
 # What to take out, what to put in its place, and what must then be seen to go wrong.
 SAFEGUARDS = {
@@ -36,6 +44,10 @@ SAFEGUARDS = {
         (Ledger, "find", lambda self, invoke, stamp: None),
         "had a write applied twice",
     ),
+    "de-duplication of contributions": (
+        (RankTree, "add", add_again),
+        "the weights are",
+    ),
     "checkpoint's hold on new closures": (
         (Backlog, "hold_from", lambda self, number: None),
         "were running during a save|writes were applied after a restore",
@@ -51,7 +63,17 @@ QUICK = ("generation check", "fence against old generations", "write de-duplicat
 )
 def test_random_programs_keep_the_promises_under_random_faults(seeds):
     counts = [simulate(seed).counts for seed in seeds]
-    did = ("gang", "epoch", "reports", "restored", "writes", "retried", "cancelled", "pause")
+    did = (
+        "gang",
+        "epoch",
+        "reports",
+        "restored",
+        "writes",
+        "retried",
+        "cancelled",
+        "pause",
+        "step",
+    )
     for met in (*did, "Boom", "WorkerCrashed"):
         assert any(each[met] for each in counts), f"no run met {met}"
 

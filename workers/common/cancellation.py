@@ -54,7 +54,7 @@ class CancellationManager:
         return self._canceller is not None and not self._finished.is_set()
 
     def start_cancel(self, reason: str | None = None) -> None:
-        """RunBatch each callback once, on this thread, then cancel the children.
+        """Run each callback once, on this thread, then cancel the children.
 
         A second call returns at once. A callback's exception is printed and stops nothing.
         """
@@ -106,7 +106,7 @@ class CancellationManager:
 
     def __reduce__(self) -> NoReturn:
         raise SerializationError(
-            "a cancellation manager sessions in its own process. Make the cancelable function the "
+            "a cancellation manager stays in its own process. Make the cancelable function the "
             "outermost one that you schedule; a closure has `current().cancellation`."
         )
 

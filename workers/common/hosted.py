@@ -1,9 +1,11 @@
 """The handle to an object on a server. Closures and the user's loop get the same class."""
 
+import threading
 from collections.abc import Callable, Sequence
 from enum import Enum
+from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, overload
 
 from workers.common.errors import ServerLost
 from workers.common.handles import Handle
@@ -21,6 +23,8 @@ class Access(Enum):
     READ = "is called afresh"
     WRITE = "is applied once, and a repeat gets the first reply"
     IDEMPOTENT = "is applied every time"
+    MEAN = "contributes to a mean in a micro-batch, and is a write elsewhere"
+    SUM = "contributes to a sum in a micro-batch, and is a write elsewhere"
 
 
 def read_only(method: F) -> F:
@@ -35,6 +39,24 @@ def idempotent(method: F) -> F:
     snapshot. A retry's calls are all applied, and a cancelled or lost attempt's are refused.
     """
     return _marked(method, Access.IDEMPOTENT)
+
+
+@overload
+def accumulated(method: F, /) -> F: ...
+@overload
+def accumulated(*, op: Literal["mean", "sum"] = "mean") -> Callable[[F], F]: ...
+
+
+def accumulated(method: Any = None, /, *, op: str = "mean") -> Any:
+    """Mark a hosted method of one argument, such as one that applies a gradient.
+
+    In a micro-batch of `steps`, each call is a contribution and returns None. The method then runs
+    once for the step, with the mean or the sum of those. Anywhere else it is an ordinary write.
+    """
+    if op not in ("mean", "sum") or isinstance(method, str):
+        raise ValueError('write `@accumulated` for a mean, or `@accumulated(op="sum")` for a sum')
+    access = Access[op.upper()]
+    return partial(_marked, access=access) if method is None else _marked(method, access)
 
 
 def _marked(method: F, access: Access) -> F:
@@ -67,6 +89,7 @@ class Call(NamedTuple):
     remote: Remote
     method: str
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    weight: float = 1.0  # As a contribution to a mean, it counts this much.
 
     @property
     def name(self) -> str:
@@ -83,6 +106,28 @@ class Caller(Protocol):
 
         In async code it returns something to await instead.
         """
+
+
+class HostedShards(Handle):
+    """Objects of one class on several servers, which together are one thing in a checkpoint."""
+
+    def __init__(self, caller: Caller, handle: int, remotes: Sequence[Remote]) -> None:
+        super().__init__(handle)
+        self.call = caller
+        self.remotes = remotes
+
+    def call_all(self, method: str, *args: Any, finish: Callable[[list[Any]], R]) -> R:
+        return self.call([Call(remote, method, (args, {})) for remote in self.remotes], finish)
+
+
+class Notices(threading.local):
+    """What the hosted method that is running wants to say in the user's process."""
+
+    warning: str | None = None
+    log: str | None = None
+
+
+notices = Notices()
 
 
 class Hosted(Handle):

@@ -1,12 +1,13 @@
 """A hosted array, split by rows over the servers. NumPy is imported only when one is used."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from workers.common.handles import Handle
-from workers.common.hosted import Call, Caller, Remote, read_only
+from workers.common.hosted import Call, Caller, Remote, accumulated, read_only
 from workers.common.modes import HasMode, M, waits
+from workers.common.sums import InOrder
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -16,7 +17,7 @@ class ArrayShard:
     """One part of a variable, on its server."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value.copy()
+        self.value = value if value.flags.owndata and value.flags.c_contiguous else value.copy()
 
     @read_only
     def read(self) -> Any:
@@ -29,13 +30,16 @@ class ArrayShard:
     def assign(self, value: Any) -> None:
         self.value[...] = value
 
+    @accumulated(op="sum")
     def assign_add(self, delta: Any) -> None:
         self.value += delta
 
-    def scatter_add(self, rows: Any, delta: Any) -> None:
+    @accumulated(op="sum")
+    def scatter_add(self, updates: InOrder) -> None:
         import numpy
 
-        numpy.add.at(self.value, rows, delta)
+        for rows, delta in updates:
+            numpy.add.at(self.value, rows, delta)
 
     def state_dict(self) -> dict[str, Any]:
         return {"value": self.value}
@@ -43,12 +47,35 @@ class ArrayShard:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.value = state["value"]
 
+    def __load_part__(self, state: dict[str, Any], offset: int) -> None:
+        """Take the rows that are ours from a saved shard, whose first row is our row `offset`."""
+        rows = state["value"][max(-offset, 0) : len(self.value) - offset]
+        self.value[max(offset, 0) : max(offset, 0) + len(rows)] = rows
+
 
 def blank_shard(shape: tuple[int, ...], dtype: Any) -> ArrayShard:
     """For a checkpoint to be loaded into."""
     import numpy
 
     return ArrayShard(numpy.empty(shape, dtype))
+
+
+def made_shard(
+    make: Callable[[range], Any], rows: range, shape: tuple[int, ...], dtype: Any
+) -> ArrayShard:
+    """`shape` is the shard's own."""
+    import numpy
+
+    if (value := numpy.asarray(make(rows))).shape != shape:
+        raise ValueError(f"the function gave shape {value.shape} for {rows}, which needs {shape}")
+    return ArrayShard(value.astype(dtype, order="C", casting="same_kind"))
+
+
+def row_bounds(rows: int, shards: int) -> list[int]:
+    """There is at most one shard for each row. The earlier shards take the spare rows."""
+    shards = max(1, min(shards, rows))
+    each, spare = divmod(rows, shards)
+    return [at * each + min(at, spare) for at in range(shards + 1)]
 
 
 class Layout(NamedTuple):
@@ -113,9 +140,9 @@ class Variable(Handle, HasMode[M]):
         """Add `delta[i]` to row `rows[i]`. Repeated rows add up."""
         wanted = self._rows(rows)
         deltas = self._fit(delta, wanted.shape + self.shape[1:])
-        # Untouched shards hear of it too: a retry with other rows must count as a repeat on all.
+        # Every shard is called, so that a retry with other rows counts as a repeat on all of them.
         calls = [
-            Call(shard, "scatter_add", ((own, deltas[mask]), {}))
+            Call(shard, "scatter_add", ((InOrder([(own, deltas[mask])]),), {}))
             for shard, mask, own in self._split(wanted)
         ]
         return self._write(calls)

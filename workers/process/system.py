@@ -4,6 +4,7 @@ Whatever waits or tells the time in those three goes through here, so that `coor
 can run them unchanged in virtual time.
 """
 
+import gc
 import select
 import socket
 import threading
@@ -47,6 +48,9 @@ class System:
 
     def start_thread(self, work: Callable[[], object]) -> None:
         threading.Thread(target=work, daemon=True).start()
+
+    def collect_garbage(self) -> None:
+        gc.collect()
 
     def offload(self, work: Callable[..., T], *args: Any) -> Awaitable[T]:
         """For an `async def` closure: do what blocks on another thread."""

@@ -7,7 +7,9 @@ on as soon as it is read. So it waits for one method at most, however many calle
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
+from workers.common.queues import InterruptSafeQueue
 from workers.process.arguments import SpawnArguments
 from workers.process.uplink import Uplink
 from workers.server.objects import Objects
@@ -35,6 +37,7 @@ class Server:
         self._waiting: deque[tuple[Request, Callable[[Reply], object]]] = deque()
         # After a reset, the coordinator sends again each request whose reply it lacks.
         self._last_request = -1
+        self._slow: InterruptSafeQueue[Callable[[], object] | None] | None = None
         self._unreceived: dict[int, Reply] = {}
 
     def serve(self) -> None:
@@ -44,15 +47,37 @@ class Server:
                 for _ in range(MAX_READS):
                     if not poller.serve(0):
                         break
+            elif self._objects.has_garbage:
+                self._collect_garbage()
             else:
                 poller.serve(None)
             if waiting:
                 self._answer_next()
+        if self._slow is not None:
+            self._slow.put(None)
         poller.close()
 
     def _answer_next(self) -> None:
         request, send = self._waiting.popleft()
-        send(self._objects.answer(request))
+        if isinstance(answer := self._objects.answer(request), Reply):
+            send(answer)
+            return
+        if self._slow is None:
+            self._slow = self._arguments.system.queue()
+            self._arguments.system.start_thread(partial(self._do_slow_work, self._slow))
+        self._slow.put(lambda: self._poller.call_soon(partial(send, cast(Reply, answer.work()))))
+
+    def _do_slow_work(self, jobs: InterruptSafeQueue[Callable[[], object] | None]) -> None:
+        while (job := jobs.get()) is not None:
+            job()
+            del job  # It holds a whole file, and the next may be long in coming.
+
+    def _collect_garbage(self) -> None:
+        """An object that refers to itself is freed only by the collector, which counts objects and
+        not their bytes. Left alone, it would let a copy of a large model pile up at each restore.
+        """
+        self._objects.has_garbage = False
+        self._arguments.system.collect_garbage()
 
     def _on_message(self, message: Message) -> None:
         match message:

@@ -1,12 +1,23 @@
 """The hosted objects of one server, and the requests that act on them. No I/O."""
 
-from pickle import PickleBuffer
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from workers.common.errors import CoordinatorError, ServerLost
+from workers.common.errors import ServerLost
+from workers.common.hosted import notices
 from workers.server.ledger import Answer, Ledger
-from workers.wire.protocol.base import Failure, Payload, Reply, Request
-from workers.wire.protocol.server import Capture, Commit, Create, Drop, Invoke, Stage
+from workers.server.rounds import Rounds
+from workers.server.transfers import Slow, Transfers, build
+from workers.wire.protocol.base import Failure, Reply, Request
+from workers.wire.protocol.server import (
+    ApplyStep,
+    Create,
+    DiscardSteps,
+    Drop,
+    Invoke,
+    PrepareStep,
+)
 from workers.wire.serialization import failures
 from workers.wire.serialization.payloads import pack, unpack
 
@@ -18,25 +29,59 @@ _CHANGED = (
 
 
 class Objects:
+    """Owns the objects, with the ledger of their writes and the contributions that await them."""
+
     def __init__(self) -> None:
         self.ledger = Ledger()
+        self.has_garbage = False  # Whether an object has been dropped or replaced.
         self._objects: dict[int, Any] = {}
-        self._staged: dict[int, Any] = {}
+        self._transfers = Transfers(self._find, self._replace)
+        self._rounds = Rounds(self._find)
 
-    def answer(self, request: Request) -> Reply:
-        """A reply with neither value nor failure means that the write was fenced off."""
+    def answer(self, request: Request) -> Reply | Slow:
+        """A reply with neither value nor failure means that the write was fenced off.
+
+        The work of a `Slow` gives the reply.
+        """
         try:
             if isinstance(request, Invoke):
-                return self._invoke(request)
-            return Reply(request.number, pack(self._manage(request)))
+                reply = self._invoke(request)
+            elif isinstance(request, PrepareStep | ApplyStep):
+                reply = self._step(request)
+            elif isinstance(result := self._manage(request), Slow):
+                return Slow(partial(_finish, request.number, result.work))
+            else:
+                reply = Reply(request.number, pack(result))
         except BaseException as error:
-            return _reply(request, failures.capture(error, "Raised on the server."))
+            reply = _reply(request, failures.capture(error, "Raised on the server."))
+        if notices.warning or notices.log:
+            reply.warning, reply.log = notices.warning or reply.warning, notices.log
+            notices.warning = notices.log = None
+        return reply
+
+    def _step(self, request: PrepareStep | ApplyStep) -> Reply:
+        if isinstance(request, ApplyStep):
+            measures = [unpack(each) for each in request.measures]
+        elif request.applies:
+            measures = [self._rounds.prepare(request.round)]
+        else:
+            return Reply(request.number, pack(self._rounds.prepare(request.round)))
+        try:
+            self._rounds.apply(request.round, measures)
+        except BaseException as error:
+            failure = failures.capture(error, "Raised on the server.")
+            return Reply(request.number, failure=failure, is_partial=True)
+        return Reply(request.number, pack(None))
 
     def _invoke(self, invoke: Invoke) -> Reply:
         stamp, name = invoke.stamp, invoke.method
         if stamp is not None and self.ledger.refuses(stamp):
             return Reply(invoke.number)
         target = self._find(invoke.handle)
+        if stamp is not None and stamp.contribution is not None:
+            load = partial(unpack, invoke.arguments)
+            self._rounds.contribute((invoke.handle, name), stamp.contribution, load)
+            return Reply(invoke.number, pack(None))
         if stamp is not None and (first := self.ledger.find(invoke, stamp)) is not None:
             reply = _reply(invoke, first.replay(name, stamp.sequence))
             if first.fingerprint != stamp.fingerprint:
@@ -55,26 +100,21 @@ class Objects:
         return _reply(invoke, answer)
 
     def _manage(self, request: Request) -> object:
-        from workers.common import snapshot
-
         match request:
             case Create(_, handle, recipe):
-                self._objects[handle] = _build(recipe)
+                self._objects[handle] = build(recipe)
             case Drop(_, handle):
                 self._objects.pop(handle, None)
-            case Capture(_, handle):
-                files = snapshot.capture(self._find(handle))
-                return {name: PickleBuffer(data) for name, data in files.items()}
-            case Stage(_, handle, recipe, files):
-                self._staged[handle] = snapshot.revive(unpack(files), _build(recipe))
-            case Commit(_, handles):
-                staged, self._staged = self._staged, {}
-                if not staged.keys() >= set(handles):
-                    raise ServerLost("a server was lost during the restore. Restore again.")
-                self._objects.update({handle: staged[handle] for handle in handles})
+                self.has_garbage = True
+            case DiscardSteps(_, below):
+                self._rounds.discard(below)
             case _:
-                raise CoordinatorError(f"a server cannot answer {type(request).__name__}")
+                return self._transfers.answer(request)
         return None
+
+    def _replace(self, objects: dict[int, Any]) -> None:
+        self._objects.update(objects)
+        self.has_garbage |= bool(objects)
 
     def _find(self, handle: int) -> Any:
         if handle not in self._objects:
@@ -91,6 +131,8 @@ def _reply(request: Request, answer: Answer) -> Reply:
     return Reply(request.number, answer)
 
 
-def _build(recipe: Payload) -> Any:
-    cls, args, kwargs = unpack(recipe)
-    return cls(*args, **kwargs)
+def _finish(number: int, work: Callable[[], object]) -> Reply:
+    try:
+        return Reply(number, pack(work()))
+    except Exception as error:
+        return Reply(number, failure=failures.capture(error, "Raised on the server."))

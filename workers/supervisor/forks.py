@@ -76,7 +76,9 @@ class Forks:
 
     def configure(self, config: Configure, workers: int) -> str | None:
         self._users_env = {**os.environ, **config.env}
-        os.environ.update(thread_caps(self._users_env, workers) | config.env)
+        os.environ.update(
+            config.env | thread_caps(self._users_env, workers, config.threads_per_worker)
+        )
         return None if config.defers_preload else preload(config.preload)
 
     def launch(self, arguments: SpawnArguments, spawn: Spawn) -> int:
@@ -143,8 +145,9 @@ class Forks:
         process_tree.kill_adopted(own=())
 
     def _environment(self, spawn: Spawn) -> dict[str, str]:
-        env = thread_caps(self._users_env | spawn.env, spawn.workers) | spawn.env
-        per_worker = self._supervisor.config.gpus_per_worker
+        config = self._supervisor.config
+        caps = thread_caps(self._users_env | spawn.env, spawn.workers, config.threads_per_worker)
+        env, per_worker = spawn.env | caps, config.gpus_per_worker
         if per_worker is not None and not spawn.is_server:
             env |= gpus.assign(self._users_env | env, per_worker, spawn.local_rank)
         return env

@@ -50,7 +50,7 @@ def main(fd: int, parent: int, scratch: str) -> NoReturn:
 def _supervise(fd: int, child_pipe: socket.socket, scratch: str) -> NoReturn:
     code = 1
     try:
-        # Imported here, so that the keeper sessions small.
+        # Imported here, so that the keeper stays small.
         from workers.supervisor.forks import Forks
         from workers.supervisor.loop import Supervisor
         from workers.wire.transport.link import Link

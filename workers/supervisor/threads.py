@@ -23,7 +23,7 @@ class Threads:
         self._workers: dict[int, Worker] = {}
 
     def configure(self, config: Configure, workers: int) -> None:
-        for module in config.preload:  # The environment is the user's own, and sessions as it is.
+        for module in config.preload:  # The environment is the user's own, and stays as it is.
             importlib.import_module(module)
 
     def launch(self, arguments: SpawnArguments, spawn: Spawn) -> int:

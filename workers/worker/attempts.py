@@ -14,7 +14,9 @@ from typing import Any, Protocol
 
 from workers.common.cancellation import CancellationManager
 from workers.common.errors import Interrupted
+from workers.common.hosted import Call
 from workers.process.progress import ProgressBuffer, call_id
+from workers.wire.protocol.base import Payload
 from workers.wire.protocol.worker import Reading, RunBatch
 
 _POOL_MODULES = ("concurrent.futures.thread", "multiprocessing.pool")
@@ -32,6 +34,8 @@ class Attempt:
         # For each hosted object, this numbers the attempt's writes to it.
         self.writes: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
         self.readers: dict[int, ShardReader] = {}  # The keys are the datasets' handles.
+        # For a micro-batch, this has the first call of each accumulated method, and its packed sum.
+        self.contributions: dict[tuple[int, str], tuple[Call, Payload]] = {}
         self.clean_up: Callable[[], object] | None = None
         self.context: Any = None
 
@@ -54,6 +58,9 @@ class Attempt:
 class ShardReader(Protocol):
     def require_record(self) -> None:
         """Raise StopIteration if the shard has no record left for the closure to begin with."""
+
+    def look_ahead(self) -> None:
+        """Find out whether the shard has another record, and keep that for the next closure."""
 
     def reading(self) -> Reading:
         """What the attempt has read, once it has ended."""

@@ -3,6 +3,7 @@
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pickle import dumps, loads
 from types import CoroutineType
 from typing import Any, TypeVar
@@ -13,17 +14,19 @@ from workers.process.arguments import SpawnArguments
 from workers.process.interrupts import InterruptGuard
 from workers.process.progress import call_id
 from workers.wire.protocol.base import Failure, Payload
-from workers.wire.protocol.worker import BatchResult, Ending, Reading, RunBatch, Start
+from workers.wire.protocol.worker import BatchResult, Ending, Reading, RunBatch, Start, StepRank
 from workers.wire.serialization import failures
 from workers.wire.serialization.functions import WHOLE, load_code, with_changes
 from workers.wire.serialization.payloads import Buffers, pack, unpack
 from workers.worker.attempts import Attempts, inherited
 from workers.worker.link import CoordinatorLink
+from workers.worker.micro_batches import MicroBatchRunner, is_end_of_data
 from workers.worker.resources import BuildFailed
 from workers.worker.servers import ServerConnections
 
 T = TypeVar("T")
 
+_OUR_FRAMES = (__name__, MicroBatchRunner.__module__)  # These are left out of tracebacks.
 _SMALL = frozenset({type(None), bool, float})
 
 
@@ -36,7 +39,9 @@ class BatchRunner:
         attempts: Attempts,
         guard: InterruptGuard,
         servers: ServerConnections,
+        micro_batches: MicroBatchRunner,
     ) -> None:
+        self._micro_batches = micro_batches
         self._start = start
         self._host = arguments.host
         self._progress = arguments.progress
@@ -71,7 +76,7 @@ class BatchRunner:
         guard, attempts, values = self._guard, self._attempts, result.values
         claim, mark_loaded = self._progress.claim, self._progress.mark_loaded
         value: Payload | None = None
-        key = None
+        key, is_micro_batch = None, type(batch.role) is StepRank
         calls = (
             _timed(batch.calls, result.marks, self._now) if self._start.is_traced else batch.calls
         )
@@ -93,10 +98,12 @@ class BatchRunner:
             guard.call_id = call
             if mark_loaded(call):
                 guard.check()
-            if attempts.made is not None:
-                for reader in attempts.made.readers.values():
-                    reader.require_record()
-            returned = fn(*args, **kwargs) if kwargs else fn(*args)
+            if is_micro_batch:
+                returned = self._micro_batches.run(partial(self._call, fn, args, kwargs), result)
+            elif attempts.made is not None or kwargs:
+                returned = self._call(fn, args, kwargs)
+            else:
+                returned = fn(*args)
             if type(returned) is CoroutineType:
                 returned = self._await(returned)
             guard.call_id = 0
@@ -110,6 +117,13 @@ class BatchRunner:
             values.append(value)
             if has_sent or type(value) is not bytes:
                 return
+
+    def _call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        if (attempt := self._attempts.made) is not None:
+            for reader in attempt.readers.values():
+                reader.require_record()
+        returned = fn(*args, **kwargs or {})
+        return self._await(returned) if type(returned) is CoroutineType else returned
 
     def _await(self, coroutine: "CoroutineType[Any, Any, Any]") -> Any:
         token = inherited.set(self._attempts.running())
@@ -144,11 +158,10 @@ class BatchRunner:
             self._end_attempt(batch, result)
         except Exception:
             traceback.print_exc()
-        ends = (StopIteration, StopAsyncIteration)
-        is_wrapped = isinstance(error, RuntimeError) and isinstance(error.__cause__, ends)
-        if isinstance(error, ends) or (is_wrapped and batch.leases):
+        if is_end_of_data(error) and (batch.leases or not isinstance(error, RuntimeError)):
             result.ending = Ending.END_OF_DATA
-            if batch.leases and not any(reading.exhausted for reading in result.readings):
+            has_dataset_or_step = batch.leases or isinstance(batch.role, StepRank)
+            if has_dataset_or_step and not any(reading.exhausted for reading in result.readings):
                 stray = RuntimeError("StopIteration escaped, though the dataset has not ended")
                 stray.__cause__ = error
                 result.failure = failures.capture(stray)
@@ -162,7 +175,7 @@ class BatchRunner:
 
     def _capture(self, error: BaseException) -> Failure:
         frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_globals is globals():
+        while frames is not None and frames.tb_frame.f_globals.get("__name__") in _OUR_FRAMES:
             frames = frames.tb_next
         BaseException.with_traceback(error, frames)
         if isinstance(error, ModuleNotFoundError):

@@ -1,17 +1,20 @@
 """A worker's calls to hosted objects: whose they are, how they are numbered, and their outcome."""
 
 import itertools
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from workers.common.errors import Interrupted
 from workers.common.hosted import Access, Call, Caller
+from workers.common.sums import Sum
 from workers.process.interrupts import InterruptGuard
-from workers.wire.protocol.server import Stamp
+from workers.wire.protocol.server import Contribution, Stamp
+from workers.wire.protocol.worker import StepRank
 from workers.wire.serialization.failures import rebuild
-from workers.wire.serialization.payloads import unpack
+from workers.wire.serialization.payloads import pack, unpack
 from workers.worker.attempts import Attempt, Attempts, in_dataset_function
 from workers.worker.servers import ServerConnections
 from workers.worker.waiting import Waiter
@@ -38,10 +41,52 @@ class Calls:
         self._servers = servers
         self._guard = guard
         self._waiter = waiter
+        self._contributing = threading.Lock()
 
     def caller(self) -> Caller:
         """The caller for a new handle, which remembers the attempt that was given the handle."""
         return partial(self._call, self._attempts.owner())
+
+    def send_contributions(self, attempt: Attempt) -> list[int]:
+        """Send all that a micro-batch has contributed, and return the servers' indexes."""
+        place = attempt.batch.role
+        assert isinstance(place, StepRank)
+        who = self._run_id, self._worker_id, attempt.batch.generation, attempt.closure
+        calls, stamps = [], []
+        for first, total in attempt.contributions.values():
+            name, is_mean = first.remote.name, first.access is Access.MEAN
+            share = Contribution(place.round, place.rank, place.ranks, name, is_mean)
+            calls.append(first._replace(arguments=cast(Any, total)))
+            stamps.append(Stamp(*who, 0, contribution=share))
+        attempt.contributions = {}
+        self._complete(calls, stamps, attempt, lambda _: None)
+        return sorted({call.remote.server for call in calls})
+
+    def _contributes(self, calls: Sequence[Call]) -> bool:
+        if not calls or calls[0].access is Access.READ or in_dataset_function.get():
+            return False
+        if calls[0].access not in (Access.MEAN, Access.SUM):
+            raise RuntimeError(
+                f"a micro-batch cannot call {calls[0].name}, which is an ordinary write. Mark the "
+                "method @coordinator.accumulated, or @coordinator.read_only if it changes nothing; "
+                "or make the call in the body of the loop."
+            )
+        return True
+
+    def _add_contributions(self, calls: Sequence[Call], owner: Attempt) -> None:
+        """They are packed at once, because the closure may go on to change what it passed."""
+        for call in calls:
+            if len(values := [*call.arguments[0], *call.arguments[1].values()]) != 1:
+                raise TypeError(
+                    f"{call.name} is accumulated, so it takes one argument and not {len(values)}. "
+                    "Put several values in a tuple or a dict."
+                )
+            key, total = (call.remote.handle, call.method), Sum.of(values[0], call.weight)
+            with self._guard.mask(), self._contributing:
+                owner.require_running(f"this call of {call.name}")
+                if key in owner.contributions:
+                    total = unpack(owner.contributions[key][1]) + total
+                owner.contributions[key] = call._replace(arguments=((), {})), pack(total)
 
     def _call(
         self, holder: Attempt | None, calls: Sequence[Call], finish: Callable[[list[Any]], Any]
@@ -49,6 +94,9 @@ class Calls:
         # Writes are numbered here, in the order of the code. The threads that carry an async
         # closure's calls would number them differently on each attempt.
         owner = self._attempts.owner(holder)
+        if owner is not None and type(owner.batch.role) is StepRank and self._contributes(calls):
+            self._add_contributions(calls, owner)
+            return self._waiter.ready(finish([None] * len(calls)))
         stamps = [self._stamp(call, owner) for call in calls]
         if not self._waiter.is_async:
             return self._complete(calls, stamps, owner, finish)
@@ -58,7 +106,7 @@ class Calls:
     def _complete(
         self,
         calls: Sequence[Call],
-        stamps: list[Stamp | None],
+        stamps: Sequence[Stamp | None],
         owner: Attempt | None,
         finish: Callable[[list[Any]], Any],
     ) -> Any:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from workers.common.cancellation import CancellationManager
 from workers.common.handles import WorkerInfo, this_thread
 from workers.process.interrupts import InterruptGuard
+from workers.wire.protocol.worker import StepRank
 from workers.worker.attempts import Attempt
 from workers.worker.channel import ClosureChannel
 from workers.worker.temporaries import Temporaries
@@ -52,10 +53,23 @@ class Context:
 
     @cached_property
     def rng(self) -> "numpy.random.Generator":
-        """Random numbers of this closure's own, the same on every attempt."""
+        """Random numbers of this closure's own, the same on every attempt.
+
+        In a micro-batch they depend only on the seed, the step and the rank.
+        """
         import numpy
 
-        return numpy.random.default_rng([self._attempt.batch.seed, self._attempt.closure])
+        seed, place = self._attempt.batch.seed, self._attempt.batch.role
+        if isinstance(place, StepRank):
+            key = place.step, place.rank
+            return numpy.random.default_rng(numpy.random.SeedSequence(seed, spawn_key=key))
+        return numpy.random.default_rng([seed, self._attempt.closure])
+
+    @property
+    def step(self) -> int | None:
+        """The number of the step that this micro-batch is part of. Elsewhere it is None."""
+        place = self._attempt.batch.role
+        return place.step if isinstance(place, StepRank) else None
 
     def report(self, value: object) -> None:
         """Send a small value, such as a loss, to whoever reads `reports` of this closure."""
@@ -65,7 +79,9 @@ class Context:
 
     @property
     def rank(self) -> int:
-        return self._channel.membership.rank
+        """A gang member's place in its gang, or a micro-batch's in its step. The first is 0."""
+        place = self._attempt.batch.role
+        return place.rank if isinstance(place, StepRank) else self._channel.membership.rank
 
     @property
     def size(self) -> int:

@@ -2,16 +2,24 @@
 
 import queue
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from workers.common.handles import RunningWorker, Shard, this_thread
 from workers.common.queues import InterruptSafeQueue
 from workers.process.system import System
+from workers.wire.protocol.worker import Lease
 from workers.worker.attempts import in_dataset_function
+from workers.worker.seeking import END, ShardSource
 
-END, NOT_YET = object(), object()
+NOT_YET = object()
+
+
+class _Fetched(NamedTuple):
+    record: Any
+    error: BaseException | None = None
+    state: bytes | None = None  # The source's state just after this record.
 
 
 class Cursor:
@@ -22,23 +30,30 @@ class Cursor:
     """
 
     def __init__(
-        self, make: Callable[[Shard], Iterable[Any]], shard: Shard, position: int, system: System
+        self, make: Callable[[Shard], Iterable[Any]], shard: Shard, lease: Lease, system: System
     ) -> None:
         self.shard = shard
-        self._position = position
+        self.seek_state = lease.seek_state
+        self.move_seconds = 0.0
+        self._position = lease.position
         self._is_fetching = self._has_ended = False
         self._wanted: InterruptSafeQueue[int | None] = system.queue()
-        self._fetched: deque[tuple[Any, BaseException | None]] = deque()
+        self._fetched: deque[_Fetched] = deque()
         self._wake_up: InterruptSafeQueue[None] = system.queue()
         self._on_skip: Callable[[], object] = lambda: None
-        system.start_thread(partial(self._fetch, this_thread.worker, make))
+        self._now = system.now
+        system.start_thread(partial(self._fetch, this_thread.worker, make, lease))
 
-    def move_to(self, shard: Shard, position: int) -> bool:
-        """Skip forward, or return False if the shard has to be made again."""
-        is_behind = position < self._position or (self._is_fetching and position != self._position)
-        if self._has_ended or is_behind or shard != self.shard:
+    def move_to(self, shard: Shard, lease: Lease) -> bool:
+        """Go forward, or return False if the shard has to be made again or would seek faster."""
+        if self._has_ended or shard != self.shard or lease.position < self._position:
             return False
-        self._position = position
+        if lease.position > self._position:
+            has_record = bool(self._fetched) and self._fetched[0].record is not END
+            if lease.seek_state is not None or (self._is_fetching and not has_record):
+                return False
+            self._fetched.clear()  # Another worker has used the record that was fetched ahead.
+            self._is_fetching, self._position = False, lease.position
         return True
 
     def ask(self, on_skip: Callable[[], object]) -> None:
@@ -61,12 +76,12 @@ class Cursor:
         """The record, or END, or NOT_YET if it has not come or another thread has taken it."""
         if not self._fetched:
             return NOT_YET
-        record, error = self._fetched[0]
+        record, error, state = self._fetched[0]
         if record is END:
             self._has_ended = True
         else:
             self._fetched.popleft()
-            self._is_fetching, self._position = False, self._position + 1
+            self._is_fetching, self._position, self.seek_state = False, self._position + 1, state
         if error is not None:
             raise error
         return record
@@ -74,36 +89,28 @@ class Cursor:
     @property
     def is_at_end(self) -> bool:
         """For use after `wait`. An error is not the end, because the closure must meet it."""
-        record, error = self._fetched[0]
-        return record is END and error is None
+        return self._fetched[0].record is END and self._fetched[0].error is None
 
     def close(self) -> None:
         self._wanted.put(None)
 
-    def _fetch(self, worker: RunningWorker | None, make: Callable[[Shard], Iterable[Any]]) -> None:
+    def _fetch(
+        self, worker: RunningWorker | None, make: Callable[[Shard], Iterable[Any]], lease: Lease
+    ) -> None:
         this_thread.worker = worker
         in_dataset_function.set(True)
-        records, passed = None, 0
+        source = None
         while (position := self._wanted.get()) is not None:
-            record, error = END, None
+            began, is_first = self._now(), source is None
             try:
-                if records is None:
-                    records = iter(make(self.shard))
-                if self._skip(records, position - passed):
-                    record = next(records, END)
-            except BaseException as raised:
-                error = raised
-            passed = position + 1
-            self._fetched.append((record, error))
+                source = source or ShardSource(make(self.shard), lease.position, lease.seek_state)
+                record = source.read(position, lambda: self._on_skip())
+                fetched = _Fetched(record, state=None if record is END else source.state())
+                if is_first or not source.can_seek:
+                    self.move_seconds += self._now() - began
+            except BaseException as error:
+                fetched = _Fetched(END, error)
+            self._fetched.append(fetched)
             self._wake_up.put(None)
-            if record is END:
+            if fetched.record is END:
                 return
-
-    def _skip(self, records: Iterator[Any], count: int) -> bool:
-        for _ in range(count):
-            self._on_skip()
-            if next(records, END) is END:
-                return False
-        if count:
-            self._on_skip()
-        return True

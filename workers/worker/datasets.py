@@ -10,7 +10,8 @@ from workers.process.interrupts import InterruptGuard
 from workers.process.system import System
 from workers.wire.protocol.worker import Lease, Reading
 from workers.worker.attempts import Attempt, Attempts
-from workers.worker.cursors import END, NOT_YET, Cursor
+from workers.worker.cursors import NOT_YET, Cursor
+from workers.worker.seeking import END
 from workers.worker.waiting import POLL_SECONDS, Waiter
 
 T = TypeVar("T")
@@ -76,10 +77,10 @@ class WorkerDataset:
             self.close()
         shard = Shard(lease.shard, self._count, lease.epoch, lease.seed)
         cursor = self._cursors.get(shard.index)
-        if cursor is None or not cursor.move_to(shard, lease.position):
+        if cursor is None or not cursor.move_to(shard, lease):
             if cursor is not None:
                 cursor.close()
-            cursor = Cursor(self._make, shard, lease.position, self._system)
+            cursor = Cursor(self._make, shard, lease, self._system)
             self._cursors[shard.index] = cursor
         return cursor
 
@@ -128,8 +129,15 @@ class _Reader:
         if self._cursor.is_at_end:
             self.next()
 
+    def look_ahead(self) -> None:
+        self._on_skip()  # Loading the next closure's record is not charged to this one.
+        self._fetch()
+        self._reading.exhausted = self._cursor.is_at_end
+
     def reading(self) -> Reading:
         with self._lock:  # One of the attempt's threads may be in the middle of taking a record.
+            self._reading.seek_state = self._cursor.seek_state
+            self._reading.move_seconds = self._cursor.move_seconds
             return self._reading
 
     def _fetch(self) -> None:

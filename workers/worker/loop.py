@@ -11,7 +11,7 @@ from workers.common.handles import (
     WorkerInfo,
     inside,
 )
-from workers.common.hosted import Hosted, Remote
+from workers.common.hosted import Hosted, HostedShards, Remote
 from workers.common.variable import Layout, Variable
 from workers.process.arguments import SpawnArguments
 from workers.process.interrupts import InterruptGuard
@@ -28,6 +28,7 @@ from workers.worker.channel import ClosureChannel
 from workers.worker.context import Context
 from workers.worker.datasets import WorkerDataset
 from workers.worker.link import CoordinatorLink
+from workers.worker.micro_batches import MicroBatchRunner
 from workers.worker.resources import BuildFailed, Resource, SharedValue
 from workers.worker.servers import ServerConnections
 from workers.worker.waiting import Waiter
@@ -83,7 +84,8 @@ class Worker:
         self._calls = Calls(
             start.run_id, arguments.id, attempts, self._servers, guard, self._waiter
         )
-        return BatchRunner(start, arguments, link, attempts, guard, self._servers)
+        micro_batches = MicroBatchRunner(attempts, self._calls)
+        return BatchRunner(start, arguments, link, attempts, guard, self._servers, micro_batches)
 
     def _set_up(self, start: Start) -> Failure | None:
         try:
@@ -125,6 +127,8 @@ class Worker:
         match description:
             case Remote() as remote:
                 return Resource(lambda: Hosted(caller(), handle, remote))
+            case [Remote(), *_] as remotes:
+                return Resource(lambda: HostedShards(caller(), handle, cast(list[Remote], remotes)))
             case Layout() as layout:
                 return Resource(lambda: Variable(caller(), handle, layout))
             case PerWorkerDescription():

@@ -7,6 +7,7 @@ says that a server is lost.
 
 import itertools
 from collections.abc import Sequence
+from typing import cast
 
 from workers.common import limits
 from workers.common.cancellation import raise_if_cancelled
@@ -14,7 +15,7 @@ from workers.common.errors import ServerLost
 from workers.common.hosted import Call, Remote
 from workers.process.interrupts import InterruptGuard
 from workers.process.system import System
-from workers.wire.protocol.base import Reply
+from workers.wire.protocol.base import Payload, Reply
 from workers.wire.protocol.server import Invoke, Stamp
 from workers.wire.protocol.worker import Start, Warn
 from workers.wire.serialization.payloads import Buffers, pack
@@ -100,7 +101,10 @@ class ServerConnections:
     def _invoke(self, call: Call, stamp: Stamp | None) -> Invoke:
         # Only a write is sure to have left before the call returns.
         may_borrow = stamp is not None and not self._coordinator.is_local
-        arguments = pack(call.arguments, Buffers.BORROW if may_borrow else Buffers.COPY)
+        if stamp is not None and stamp.contribution is not None:
+            arguments = cast(Payload, call.arguments)  # It was packed when it was made.
+        else:
+            arguments = pack(call.arguments, Buffers.BORROW if may_borrow else Buffers.COPY)
         return Invoke(next(self._numbers), call.remote.handle, call.method, arguments, stamp)
 
     def _send(
@@ -133,6 +137,8 @@ class ServerConnections:
                     replies[reply.number] = reply
                     if reply.warning is not None:
                         self._coordinator.send(Warn(reply.warning))
+                    if reply.log is not None:
+                        self._coordinator.send(Warn(reply.log, is_for_log=True))
             except LinkClosed as error:
                 self._links.pop(server).close()
                 before, broke_at = broke_at, self._system.now()

@@ -38,6 +38,14 @@ class Waiter:
         offloaded.__qualname__ = name or work.__name__  # Python's "never awaited" warning shows it.
         return offloaded()
 
+    def ready(self, value: Any) -> Any:
+        """As `run`, for a result that is already in hand."""
+
+        async def awaitable() -> Any:
+            return value
+
+        return awaitable() if self.is_async else value
+
     def check_cancelled(self) -> None:
         """A cancel must end a wait even with `workers=0`, where there are no signals."""
         self._guard.check()

@@ -1,35 +1,16 @@
 """The plain placement, which the others build on."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
-from coordinator.core.backlog import Backlog
-from coordinator.core.barriers import Barriers
-from coordinator.core.batches import Batches
 from coordinator.core.closure import QUEUED, Closure, Dispatch
-from coordinator.core.effects import Effects
-from coordinator.core.fleet import Fleet
-from coordinator.core.queue import ClosureQueue
 from coordinator.core.records import Worker
-from coordinator.core.timers import Timers
+from coordinator.core.scheduler import Scheduler
 from workers.common.errors import EndOfData
 from workers.wire.protocol.base import Failure, Message, Payload
 from workers.wire.protocol.worker import MAX_BATCH, BatchResult
 from workers.wire.serialization import failures
 
 SMALLEST_BATCH_DIVISOR = 12  # A twelfth of a full batch is about 3 ms of work.
-
-
-class Scheduler(NamedTuple):
-    """The parts of the core that a placement may use."""
-
-    effects: Effects
-    timers: Timers
-    queue: ClosureQueue
-    backlog: Backlog
-    barriers: Barriers
-    fleet: Fleet
-    batches: Batches
 
 
 class AnyWorker:

@@ -8,8 +8,9 @@ import math
 from collections.abc import Sequence
 
 from coordinator.core.closure import QUEUED, Closure, Dispatch
-from coordinator.core.placements.any_worker import AnyWorker, Scheduler, end_of_data
+from coordinator.core.placements.any_worker import AnyWorker, end_of_data
 from coordinator.core.records import Worker
+from coordinator.core.scheduler import Scheduler
 from coordinator.core.staffing import Staffing
 from coordinator.core.timers import Timer
 from workers.common.errors import CoordinatorError

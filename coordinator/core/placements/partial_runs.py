@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Self
 
 from coordinator.core.closure import Closure, Dispatch
-from coordinator.core.placements.any_worker import AnyWorker, Scheduler
+from coordinator.core.placements.any_worker import AnyWorker
+from coordinator.core.scheduler import Scheduler
 from workers.wire.protocol.base import Message, Payload
 from workers.wire.protocol.worker import AwaitingFeed, Give, Signature
 

@@ -2,7 +2,8 @@
 
 from coordinator.core.closure import Closure, Dispatch
 from coordinator.core.datasets import DatasetGroup, ShardState
-from coordinator.core.placements.any_worker import AnyWorker, Scheduler
+from coordinator.core.placements.any_worker import AnyWorker
+from coordinator.core.scheduler import Scheduler
 from workers.wire.protocol.base import Failure
 from workers.wire.protocol.worker import BatchResult, Lease
 
@@ -28,7 +29,9 @@ class ShardRequest(AnyWorker):
         elif (chosen := self._group.choose(idle)) is not None:
             worker, index = chosen
             self._shards = [dataset.shards[index] for dataset in self._group.datasets]
-            self._leases = [each.lease(each.shards[index]) for each in self._group.datasets]
+            self._leases = [
+                each.lease(each.shards[index], each.epoch) for each in self._group.datasets
+            ]
         else:
             return Dispatch.WAITS
         self._batches.send(idle[worker], head).leases = self._leases
@@ -42,6 +45,8 @@ class ShardRequest(AnyWorker):
         for shard, reading in zip(self._shards, result.readings, strict=False):
             shard.position += reading.taken
             shard.has_ended = reading.exhausted
+            if reading.taken:
+                shard.seek_state = reading.seek_state
             self._taken += reading.taken
         if self._taken or not any(reading.exhausted for reading in result.readings):
             return True

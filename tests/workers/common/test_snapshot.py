@@ -14,8 +14,22 @@ import safetensors
 import safetensors.numpy
 
 from tests.arrays import each_kind_of_array
+from workers.common import snapshot
 from workers.common.errors import CheckpointError, ServerLost
-from workers.common.snapshot import ARRAYS, PICKLE, capture, revive
+from workers.common.files import FileInPieces
+from workers.common.snapshot import ARRAYS, PICKLE
+
+
+def capture(obj):
+    return {name: bytes(data) for name, data in snapshot.capture(obj).items()}
+
+
+def revive(files, fresh):
+    """The pieces are small and odd, so that arrays begin and end in the middle of them."""
+    pieces = {
+        name: [data[at : at + 37] for at in range(0, len(data), 37)] for name, data in files.items()
+    }
+    return snapshot.revive({name: FileInPieces(each) for name, each in pieces.items()}, fresh)
 
 
 class Box:
@@ -55,7 +69,9 @@ def test_a_flat_dict_of_arrays_needs_no_pickle_and_keeps_its_order(make):
 def test_state_without_arrays_loads_no_array_library():
     program = (
         "import sys; from workers.common.snapshot import capture, revive\n"
-        "assert revive(capture({'a': [1]}), {}) == {'a': [1]}\n"
+        "from workers.common.files import FileInPieces\n"
+        "files = {name: FileInPieces([data]) for name, data in capture({'a': [1]}).items()}\n"
+        "assert revive(files, {}) == {'a': [1]}\n"
         "assert not {'numpy', 'safetensors', 'torch', 'jax', 'coordinator'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

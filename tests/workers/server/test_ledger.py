@@ -1,11 +1,12 @@
 import pytest
 
 from coordinator import CoordinatorError
+from tests.support import run
 from workers.server import ledger
 from workers.wire.protocol.server import Fence, Invoke, Stamp
 
 
-def stamp(closure=0, sequence=0, *, run=1, worker=1, generation=2):
+def stamp(closure=0, sequence=0, *, run_id=1, worker=1, generation=2):
     return Stamp(run, worker, generation, closure, sequence)
 
 
@@ -13,12 +14,12 @@ def stamp(closure=0, sequence=0, *, run=1, worker=1, generation=2):
 def book(monkeypatch):
     monkeypatch.setattr(ledger, "MAX_REMEMBERED_BYTES", 250)
     book = ledger.Ledger()
-    book.fence(Fence(1, run=1, generation=2, banned=[9]))
+    book.fence(Fence(1, run_id=1, generation=2, banned=[9]))
     return book
 
 
 def test_writes_of_another_run_an_old_generation_or_a_banned_worker_are_refused(book):
-    assert all(map(book.refuses, [stamp(run=2), stamp(generation=1), stamp(worker=9)]))
+    assert all(map(book.refuses, [stamp(run_id=2), stamp(generation=1), stamp(worker=9)]))
     assert not any(map(book.refuses, [stamp(), stamp(generation=3), stamp(None, generation=0)]))
 
 

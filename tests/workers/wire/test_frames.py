@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.wire import memory
+from coordinator.torch import blocks
+from workers.wire.memory.blocks import Block
 from workers.wire.protocol.base import MAX_MESSAGE_BYTES, Message, Parcel
 from workers.wire.protocol.frames import (
     KINDS,
@@ -32,7 +33,7 @@ structures = st.recursive(
 
 def encode(values):
     def payload(in_block, data):
-        block = memory.Block(len(data), [memoryview(data)])
+        block = Block(len(data), [memoryview(data)])
         return Parcel([len(data)], block) if in_block else data
 
     chunks, _ = FrameWriter(False).frame(BatchResult([payload(*value) for value in values], 0.0))
@@ -124,7 +125,7 @@ def test_a_block_that_this_machine_cannot_hold_is_refused(monkeypatch):
     def exhausted(size):
         raise MemoryError
 
-    monkeypatch.setattr(memory, "private_block", exhausted)
+    monkeypatch.setattr(blocks, "private_block", exhausted)
     with pytest.raises(BadFrame):
         FrameReader().feed(encode([(True, b"data")]))
 

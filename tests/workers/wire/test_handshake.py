@@ -12,7 +12,7 @@ import trustme
 from tests.clusters.certificates import tls_folder
 from tests.hosts import TOKEN
 from tests.support import PATIENCE
-from workers.wire import memory
+from workers.wire.memory.blocks import Block
 from workers.wire.protocol.base import Parcel, Reply
 from workers.wire.protocol.supervisor import Heartbeat, Output
 from workers.wire.transport import handshake
@@ -186,7 +186,7 @@ def test_a_large_block_and_what_follows_it_cross_a_link_that_does_not_block(link
     data = os.urandom(3 * 2**20 + 1)
     near.socket.setblocking(False)
     far.socket.setblocking(False)
-    near.send(Reply(1, Parcel([len(data)], memory.Block(len(data), [memoryview(data)]))))
+    near.send(Reply(1, Parcel([len(data)], Block(len(data), [memoryview(data)]))))
     near.send(Heartbeat())
     assert near.backlog_bytes
     received = threads.submit(receive, far, 2)

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workers.common.errors import CheckpointError
+from workers.common.files import FileInPieces
 from workers.common.snapshot.flat import describe_flat, load_flat
 from workers.common.snapshot.layouts import layout_and_state, load_state
 from workers.common.snapshot.paths import arrays_by_path, check_fit, constructed_arrays
@@ -21,13 +22,13 @@ from workers.common.snapshot.pickling import Pickler, Unpickler
 from workers.common.snapshot.reader import ArrayReader
 from workers.common.snapshot.writer import ArrayWriter
 
-__all__ = ["ARRAYS", "PICKLE", "capture", "revive"]
+__all__ = ["ARRAYS", "PICKLE", "capture", "revive", "revive_part"]
 
 ARRAYS = "arrays.safetensors"
 PICKLE = "state.pickle"
 
 
-def capture(obj: object) -> dict[str, bytes]:
+def capture(obj: object) -> dict[str, memoryview]:
     """The files that hold `obj`'s state. They share no memory with it."""
     try:
         layout, state = layout_and_state(obj)
@@ -39,7 +40,7 @@ def capture(obj: object) -> dict[str, bytes]:
         buffer = io.BytesIO()
         Pickler(buffer, obj, layout, writer).dump({"layout": layout, "state": state})
         arrays = {ARRAYS: writer.serialize(None)} if writer.stored else {}
-        return {**arrays, PICKLE: buffer.getvalue()}
+        return {**arrays, PICKLE: buffer.getbuffer()}
     except Exception as error:
         raise CheckpointError(
             f"cannot save the state of {type(obj).__name__}: {_summary(error)}. "
@@ -47,7 +48,7 @@ def capture(obj: object) -> dict[str, bytes]:
         ) from error
 
 
-def revive(files: Mapping[str, bytes], fresh: Any) -> Any:
+def revive(files: Mapping[str, FileInPieces], fresh: Any) -> Any:
     """Loads `files` into a newly constructed object, and returns the object to use.
 
     Where the saved state and `fresh` both have an array at one path, the shapes and dtypes must
@@ -57,11 +58,9 @@ def revive(files: Mapping[str, bytes], fresh: Any) -> Any:
     After an error, `fresh` may be half loaded and must be thrown away.
     """
     try:
-        reader = ArrayReader(files.get(ARRAYS), constructed_arrays(fresh))
-        if PICKLE in files:
-            saved = Unpickler(io.BytesIO(files[PICKLE]), fresh, reader).load()
-        else:
-            saved = load_flat(files[ARRAYS], reader)
+        saved = _read(
+            files, fresh, reader := ArrayReader(files.get(ARRAYS), constructed_arrays(fresh))
+        )
         for path, array in arrays_by_path(saved["state"], fresh).items():
             if path in reader.constructed:
                 check_fit(path, array, reader.constructed[path])
@@ -70,6 +69,23 @@ def revive(files: Mapping[str, bytes], fresh: Any) -> Any:
         raise CheckpointError(
             f"cannot restore {type(fresh).__name__}: {_summary(error)}"
         ) from error
+
+
+def revive_part(files: Mapping[str, FileInPieces], fresh: Any, where: object) -> Any:
+    """As `revive`, for a shard that takes its state from several shards of the saving run."""
+    try:
+        fresh.__load_part__(_read(files, fresh, ArrayReader(files.get(ARRAYS), {}))["state"], where)
+    except Exception as error:
+        raise CheckpointError(
+            f"cannot restore {type(fresh).__name__}: {_summary(error)}"
+        ) from error
+    return fresh
+
+
+def _read(files: Mapping[str, FileInPieces], fresh: object, reader: ArrayReader) -> Any:
+    if (pickled := files.get(PICKLE)) is None:
+        return load_flat(reader)
+    return Unpickler(io.BytesIO(pickled.read(0, pickled.size)), fresh, reader).load()
 
 
 def _summary(error: Exception) -> str:

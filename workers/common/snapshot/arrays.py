@@ -25,3 +25,11 @@ def dtype_of(array: Any) -> str:
 @functools.lru_cache(64)  # NumPy is slow to spell a dtype, and a replay buffer has many arrays.
 def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def bytes_of(array: Any) -> memoryview:
+    """The memory of a NumPy array or CPU tensor that is in C order. The caller keeps it alive."""
+    import ctypes
+
+    address = array.data_ptr() if library_of(array) == "torch" else array.ctypes.data
+    return memoryview((ctypes.c_ubyte * array.nbytes).from_address(address)).cast("B")

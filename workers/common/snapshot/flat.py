@@ -27,10 +27,8 @@ def describe_flat(state: Any, writer: ArrayWriter) -> dict[str, Any] | None:
     return {"arrays": arrays, "attributes": attributes}
 
 
-def load_flat(data: bytes, reader: ArrayReader) -> dict[str, Any]:
-    # safetensors reads metadata only from a file on disk.
-    header = json.loads(bytes(data[8 : 8 + int.from_bytes(data[:8], "little")]))
-    saved = json.loads(header["__metadata__"]["state"])
+def load_flat(reader: ArrayReader) -> dict[str, Any]:
+    saved = json.loads(reader.metadata["state"])
     state = {key: reader.array(reference) for key, reference in saved["arrays"].items()}
     if saved["attributes"] is not None:
         state = OrderedDict(state)

@@ -1,30 +1,41 @@
 """Arrays out of a safetensors file."""
 
 import importlib
+import json
 from typing import Any
 
 from workers.common.errors import CheckpointError
-from workers.common.snapshot.arrays import Reference, library_of
+from workers.common.files import FileInPieces
+from workers.common.snapshot.arrays import Reference, bytes_of, library_of
 
 
 class ArrayReader:
     """Builds arrays from references, sharing whatever was shared when they were saved."""
 
-    def __init__(self, data: bytes | None, constructed: dict[str, Any]) -> None:
+    def __init__(self, file: FileInPieces | None, constructed: dict[str, Any]) -> None:
         self.constructed = constructed
+        self._file = file
         self._entries: dict[str, Any] = {}
         self._wholes: dict[str, Any] = {}
         self._arrays: dict[int, Any] = {}
-        if data is not None:
-            import safetensors
-
-            self._entries = dict(safetensors.deserialize(bytes(data)))  # type: ignore[no-untyped-call]
+        if file is not None:
+            size = int.from_bytes(file.read(0, 8), "little")
+            self._entries, self._data_start = json.loads(file.read(8, size)), 8 + size
+        self.metadata: dict[str, str] = self._entries.pop("__metadata__", {})
 
     def array(self, reference: Reference) -> Any:
         if reference["id"] not in self._arrays:
             build = {"numpy": self._numpy, "torch": self._torch, "jax": self._jax}
             self._arrays[reference["id"]] = build[reference["library"]](reference)
         return self._arrays[reference["id"]]
+
+    def _fill(self, array: Any, entry: dict[str, Any]) -> Any:
+        start, end = entry["data_offsets"]
+        if end - start != array.nbytes:
+            raise CheckpointError(f"an array of shape {entry['shape']} has {end - start} bytes")
+        if self._file is not None and array.nbytes:
+            self._file.read_into(self._data_start + start, bytes_of(array))
+        return array
 
     def _numpy(self, reference: Reference) -> Any:
         import numpy
@@ -34,11 +45,11 @@ class ArrayReader:
             if dtype.startswith(("bfloat", "float8")):
                 dtype = getattr(importlib.import_module("ml_dtypes"), dtype)
             entry = self._entries.pop(key)
-            whole = numpy.frombuffer(entry["data"], dtype).reshape(entry["shape"])
+            whole = self._fill(numpy.empty(entry["shape"], dtype), entry)
             if order := reference.get("order"):
                 self._wholes[key] = whole.transpose(order).copy().transpose(numpy.argsort(order))
             else:
-                self._wholes[key] = whole.copy()  # Owning its memory, it can be resized in place.
+                self._wholes[key] = whole
         whole = self._wholes[key]
         if view := reference.get("view"):
             return numpy.ndarray(view["shape"], whole.dtype, whole, view["offset"], view["strides"])
@@ -54,11 +65,10 @@ class ArrayReader:
                 device = self.constructed[key].device
             elif (device.index or 0) >= torch.get_device_module(device).device_count():
                 device = "cpu"
-            order = reference.get("order", range(len(entry["shape"])))
-            whole = torch.empty_permuted(entry["shape"], list(order), dtype=dtype, device=device)
-            if entry["data"]:
-                whole.copy_(torch.frombuffer(entry["data"], dtype=dtype).view(whole.shape))
-            self._wholes[key] = whole
+            whole = self._fill(torch.empty(entry["shape"], dtype=dtype, device="cpu"), entry)
+            if order := reference.get("order"):
+                whole = torch.empty_permuted(whole.shape, order, dtype=dtype).copy_(whole)
+            self._wholes[key] = whole.to(device)
         tensor = self._wholes[key].detach()
         if view := reference.get("view"):
             strides = [stride // dtype.itemsize for stride in view["strides"]]

@@ -1,16 +1,29 @@
 """Arrays into a safetensors file."""
 
+import itertools
 import json
 import sys
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from workers.common.snapshot.arrays import Reference, dtype_of, library_of
+from workers.common.copying import copy
+from workers.common.files import allocate
+from workers.common.snapshot.arrays import Reference, bytes_of, dtype_of, library_of
 
-DTYPES = frozenset(
-    ["bool", "float16", "bfloat16", "float32", "float64", "complex64"]
-    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-    + [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
-)
+# The dtypes that safetensors has, with its names for them.
+DTYPES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+}
 HEADER_BYTES = 90_000_000  # safetensors refuses a header above 100 MB, about a million arrays.
 
 
@@ -100,21 +113,28 @@ class ArrayWriter:
         self._references[id(value)] = value, reference
         return reference
 
-    def serialize(self, metadata: dict[str, str] | None) -> bytes:
-        import safetensors
+    def serialize(self, metadata: dict[str, str] | None) -> memoryview:
+        """A copy of the arrays as they are now, laid out as a safetensors file.
 
-        # The specs hold bare addresses, so `dense` must outlive the call that reads them.
-        dense = {key: _dense(array) for key, array in self.stored.items()}
-        specs = {
-            key: safetensors.TensorSpec(
-                dtype=dtype_of(array),
-                shape=array.shape,
-                data_ptr=array.data_ptr() if library_of(array) == "torch" else array.ctypes.data,
-                data_len=array.nbytes,
-            )
-            for key, array in dense.items()
-        }
-        return bytes(safetensors.serialize(specs, metadata))
+        The safetensors library would copy them twice, and training waits for this.
+        """
+        arrays = sorted(
+            self.stored.items(), key=lambda item: -item[1].itemsize
+        )  # This aligns them.
+        ends = list(itertools.accumulate((array.nbytes for _, array in arrays), initial=0))
+        entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+        for (key, array), span in zip(arrays, pairwise(ends), strict=True):
+            dtype = DTYPES[dtype_of(array)]
+            entries[key] = {"dtype": dtype, "shape": list(array.shape), "data_offsets": span}
+        header = json.dumps(entries, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)
+        file = allocate(8 + len(header) + ends[-1])
+        file[: 8 + len(header)] = len(header).to_bytes(8, "little") + header
+        data = file[8 + len(header) :]
+        for (_, array), (start, end) in zip(arrays, pairwise(ends), strict=True):
+            if end > start:
+                copy(data[start:end], bytes_of(dense := _dense(array)), keep_alive=dense)
+        return file
 
     def _store(self, array: Any, extent: _Extent) -> str:
         if extent not in self._keys:

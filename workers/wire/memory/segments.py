@@ -15,11 +15,12 @@ import weakref
 from contextlib import suppress
 
 from workers.common import limits
-from workers.wire.memory.copying import copy
+from workers.common.copying import copy
 
 MAX_OPEN_SEGMENTS = 128  # Each takes file descriptors. Beyond this, blocks use private memory.
 MAX_POOLED_SEGMENTS = 32  # This many are kept for sending, and as many received ones stay mapped.
 MAX_POOLED_BYTES = 4 * 2**30
+IDLE_SECONDS = 3.0  # A pooled segment that goes unused for between one and two of these is let go.
 
 LOST = -1  # This stands for a descriptor for which the receiver had no room.
 
@@ -41,6 +42,7 @@ class Segment(Descriptor):
         super().__init__(fd)
         self.capacity = capacity
         self._is_pooled = is_pooled
+        self.was_used = True  # Whether it has been used since the last look for idle ones.
         self._loans = 0
         self._owner: weakref.ref[object] | None = None
         self.mapping: mmap.mmap | None = None
@@ -65,7 +67,7 @@ class Segment(Descriptor):
         return mmap.mmap(self.fd, size, flags=flags, offset=_HEADER)
 
     def give_to(self, owner: object) -> None:
-        self._owner, self._loans = weakref.ref(owner), 0
+        self._owner, self._loans, self.was_used = weakref.ref(owner), 0, True
 
     def fits_and_is_free(self, size: int) -> bool:
         # One byte cannot speak for two borrowers, so a segment lent twice is never reused.
@@ -92,6 +94,7 @@ def borrow(fd: int, size: int) -> tuple[memoryview, Segment]:
     if (known := _idle.pop(status.st_ino, None)) is not None:
         os.close(fd)
     segment = known or Segment(fd, status.st_size - _HEADER)
+    _start_releasing()
     if segment.mapping is None:
         segment.mapping = segment.map(segment.capacity)
     # Every view leads back to this one object, whose end is the end of the loan.
@@ -121,12 +124,43 @@ def empty_pool() -> None:
     with _lock:
         _pool.clear()
         _idle.clear()
+    if (releaser := _releaser) is not None and releaser.is_alive():
+        _emptied.set()
+        releaser.join(IDLE_SECONDS)
+        _emptied.clear()
+
+
+def _start_releasing() -> None:
+    global _releaser
+    if _releaser is None or not _releaser.is_alive():
+        _releaser = threading.Thread(target=_release_idle, name="coordinator-memory", daemon=True)
+        _releaser.start()
+
+
+def _release_idle() -> None:
+    """The thread lasts for as long as any segment could still be kept."""
+    global _releaser
+    while not _emptied.wait(IDLE_SECONDS):
+        with _lock:
+            _drop_unused()
+            if not _open:
+                break
+    _releaser = None
+
+
+def _drop_unused() -> None:
+    _pool[:] = [segment for segment in _pool if segment.was_used]
+    for inode in [inode for inode, segment in _idle.copy().items() if not segment.was_used]:
+        _idle.pop(inode, None)
+    for segment in [*_pool, *_idle.copy().values()]:
+        segment.was_used = False
 
 
 def _take_pooled(size: int, owner: object) -> Segment | None:
     if (segment := _reuse(size) or _create(size, pooled=True)) is not None:
         segment.give_to(owner)
         _pool.append(segment)
+        _start_releasing()
         while _is_too_much(_pool):
             del _pool[0]
     return segment
@@ -170,7 +204,7 @@ def _give_back(segment: Segment, inode: int, address: int, forks: int) -> None:
     if forks != _forks:
         return  # The other side of the fork may still view the mapping.
     if _is_unwritten(address, segment.capacity):
-        _idle[inode] = segment
+        _idle[inode], segment.was_used = segment, True
         while _is_too_much(list((idle := _idle.copy()).values())):
             _idle.pop(next(iter(idle)), None)
     os.pwrite(segment.fd, _RETURNED, 0)
@@ -194,8 +228,8 @@ def _count_fork() -> None:
 
 
 def _leave_pool_to_parent() -> None:
-    global _lock
-    _lock = threading.Lock()
+    global _lock, _emptied, _releaser
+    _lock, _emptied, _releaser = threading.Lock(), threading.Event(), None
     empty_pool()
 
 
@@ -204,4 +238,6 @@ _pool: list[Segment] = []
 _idle: dict[int, Segment] = {}  # These are other processes' segments, by inode.
 _open: weakref.WeakSet[Segment] = weakref.WeakSet()
 _forks = 0
+_releaser: threading.Thread | None = None
+_emptied = threading.Event()
 os.register_at_fork(before=_count_fork, after_in_child=_leave_pool_to_parent)

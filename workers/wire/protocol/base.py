@@ -61,6 +61,8 @@ class Reply(Message):
     value: Payload | None = None
     failure: Failure | None = None
     warning: str | None = None
+    log: str | None = None
+    is_partial: bool = False  # Whether a step that failed may have been applied in part.
 
 
 class Forget(Message):

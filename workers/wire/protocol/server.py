@@ -7,6 +7,16 @@ from workers.wire.protocol.base import Message, Payload, Request
 # From a worker or the coordinator
 
 
+class Contribution(Struct, array_like=True):
+    """Says that a call is one micro-batch's share of a step. Its arguments are then a `Sum`."""
+
+    round: int
+    rank: int
+    ranks: int
+    name: str  # The object's.
+    is_mean: bool
+
+
 class Stamp(Struct, array_like=True):
     """Who makes a write. `closure` is None in `setup` and in a `per_worker` function."""
 
@@ -17,6 +27,7 @@ class Stamp(Struct, array_like=True):
     sequence: int  # How many writes the attempt has made to this object before.
     is_idempotent: bool = False  # If so, it is fenced like any write, but a retry applies it again.
     fingerprint: int = 0  # A checksum of the small arguments.
+    contribution: Contribution | None = None
 
 
 class Invoke(Request):
@@ -38,21 +49,77 @@ class Drop(Request):
     handle: int
 
 
+class PrepareStep(Request):
+    """Finish adding up a round's contributions, and reply with what the objects measure of them.
+
+    If this server is the only one that has any, it `applies` them at once.
+    """
+
+    round: int
+    applies: bool
+
+
+class ApplyStep(Request):
+    round: int
+    measures: list[Payload]  # Every server's reply to `PrepareStep`.
+
+
+class DiscardSteps(Request):
+    below: int  # Rounds before this one will never be applied.
+
+
+# A save or a restore has a number, its `job`, under which a server keeps what belongs to it.
+
+
 class Capture(Request):
+    """Copy an object's state into files in memory, and reply with their sizes."""
+
+    job: int
     handle: int
+
+
+class FileRequest(Request):
+    job: int
+    handle: int
+    file: str
+
+
+class WriteFile(FileRequest):
+    """Reply with the file's checksum, or with None if the store is out of the server's sight."""
+
+    address: Payload
+
+
+class ReadPiece(FileRequest):
+    offset: int
+
+
+class LoadFile(FileRequest):
+    """Reply with the file's size and checksum, or with None as for `WriteFile`."""
+
+    address: Payload
+
+
+class AddPiece(FileRequest):
+    piece: Payload
 
 
 class Stage(Request):
-    """Build the object afresh and load `files` into it. Callers see it only after `Commit`."""
+    """Load the files that have come into a new object. Callers see that only after `Commit`.
 
+    With `where`, they are one of several saved shards, which go into the same new object.
+    """
+
+    job: int
     handle: int
     recipe: Payload
-    files: Payload
+    where: Payload | None = None
 
 
 class Commit(Request):
-    """Put these staged objects in place, and drop any others."""
+    """Put these staged objects in place, and drop whatever else is kept for the job."""
 
+    job: int
     handles: list[int]
 
 

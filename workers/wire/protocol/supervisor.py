@@ -21,6 +21,7 @@ class Configure(Message):
     workers: int  # A host that takes any number of workers shares its cores among this many.
     gpus_per_worker: float | None = None
     server_grace: float = 0.0
+    threads_per_worker: int | None = None
     defers_preload: bool = False  # If so, each process imports the modules after the fork.
 
 

@@ -47,6 +47,7 @@ class Lease(Struct, array_like=True):
     epoch: int
     seed: int
     position: int
+    seek_state: bytes | None = None  # The iterator's pickled `state_dict` at that position.
 
 
 class Membership(Struct, array_like=True, tag=True):
@@ -64,6 +65,15 @@ class Signature(Struct, array_like=True, tag=True):
     fetches: list[str]
 
 
+class StepRank(Struct, array_like=True, tag=True):
+    """A micro-batch's place in its step."""
+
+    round: int
+    step: int
+    rank: int
+    ranks: int
+
+
 class RunBatch(Message):
     """Each call is a closure's number, its attempt, a key of `functions`, and its arguments."""
 
@@ -74,7 +84,7 @@ class RunBatch(Message):
     calls: list[tuple[int, int, int, Payload]]
     watched: bool  # Whether the coordinator needs to hear if the batch turns out slow.
     leases: list[Lease] = []
-    role: Membership | Signature | None = None
+    role: Membership | Signature | StepRank | None = None
 
 
 class Deliver(Message):
@@ -114,6 +124,8 @@ class Reading(Struct, array_like=True):
 
     taken: int
     exhausted: bool
+    seek_state: bytes | None = None
+    move_seconds: float = 0.0  # About how long another worker would take to reach this position.
 
 
 class BatchResult(Message):
@@ -126,6 +138,7 @@ class BatchResult(Message):
     readings: list[Reading] = []
     is_poisoned: bool = False  # If so, the process can no longer use its GPU.
     marks: list[float] = []  # For a trace: the worker's clock at each closure's start, and the end.
+    contributed_to: list[int] = []  # The indexes of the servers that a micro-batch has written to.
 
 
 class CollectiveCall(Message):
@@ -154,3 +167,4 @@ class Warn(Message):
     """Show this as a `RuntimeWarning` in the user's process, once however often it comes."""
 
     text: str
+    is_for_log: bool = False  # If so, it is only logged, and is logged every time.

@@ -95,7 +95,7 @@ def watching() -> Iterator[Callable[[], bool]]:
     """Gives a function that tells whether a tensor unpickled in the block has since been written.
 
     PyTorch has no read-only tensors, so one in a shared value cannot refuse a write as an array
-    does. The write sessions in this process's copy-on-write pages, and autograd counts it.
+    does. The write stays in this process's copy-on-write pages, and autograd counts it.
     """
     tensors: list[Any] = []
     token = _watched.set(tensors)

@@ -118,7 +118,7 @@ class Poller:
         return [key.data for key, _ in self._selector.select(timeout)]
 
     def serve(self, timeout: float | None) -> bool:
-        """RunBatch the jobs that are ready. False if there were none."""
+        """Run the jobs that are ready. False if there were none."""
         for job in (jobs := self.wait(timeout)):
             job()
         return bool(jobs)

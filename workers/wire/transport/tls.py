@@ -1,6 +1,6 @@
 """TLS 1.3 for channels and links.
 
-The cipher works on memory and the socket sessions a plain one. So a link can block or not, one
+The cipher works on memory and the socket stays a plain one. So a link can block or not, one
 thread can send while another waits to receive, and no data hides where a selector cannot see it.
 """
 

@@ -1,0 +1,173 @@
+"""`c.steps`: the training loop, as its caller sees it. `core.placements.steps` runs the steps."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import msgspec
+
+from coordinator import checks
+from coordinator.api.signals import CaughtSignals
+from coordinator.api.streams import END, Source
+from coordinator.core import Closure, Options, Round, StepLoop, StepPlan, Stopped, Topic
+from coordinator.scheduling.closures import Closures, value_of
+from coordinator.scheduling.options import ScheduleOptions, check_options
+from workers.common.errors import ClosureCancelled, ServerLost
+from workers.common.handles import id_of
+
+if TYPE_CHECKING:
+    from coordinator.checkpoints.automatic import AutomaticSaves
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Step(Generic[T]):
+    """A step that has been applied. `values` are its micro-batches' results, by rank."""
+
+    number: int
+    epoch: int
+    values: list[T]
+
+
+def plan_steps(
+    closures: Closures,
+    prepare: Callable[[Options], Closure],
+    options: ScheduleOptions,
+    accumulate: int,
+    stop: int | None,
+    epochs: int | None,
+    max_staleness: int,
+) -> StepPlan:
+    accumulate = checks.size("accumulate", accumulate, 1)
+    max_staleness = checks.size("max_staleness", max_staleness)
+    last_step = math.inf if stop is None else checks.count("stop", stop)
+    last_epoch = math.inf if epochs is None else checks.count("epochs", epochs)
+    if "isolate" in options:
+        raise TypeError("`steps` has no option `isolate`: a step fails whole if a micro-batch does")
+    # A micro-batch's error must wait for its own step, so the loop passes it on, and not the queue.
+    isolated = check_options(**options, isolate=True)  # type: ignore[misc]
+    micro_batch = prepare(isolated)
+    if epochs is not None and not micro_batch.datasets:
+        closures.discard(micro_batch)
+        raise ValueError("`epochs` needs a dataset among the closure's arguments; or use `stop`")
+    datasets = [each for each in micro_batch.handles or () if id_of(each) in micro_batch.datasets]
+    if (
+        datasets
+        and (shards := closures.waits.core.shard_count(micro_batch.datasets[0])) < accumulate
+    ):
+        warnings.warn(
+            f"the dataset has {shards} shard(s), so only that many of a step's {accumulate} "
+            "micro-batches can run at once. Give it at least as many shards as `accumulate`.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    looking = msgspec.structs.replace(isolated, name="look ahead")
+    look_ahead = closures.prepare(len, (datasets,), None, looking)  # Any idle function would do.
+    return StepPlan(micro_batch, look_ahead, accumulate, last_step, last_epoch, max_staleness)
+
+
+class Steps(Source):
+    """Nothing happens until the first step is asked for."""
+
+    def __init__(
+        self,
+        closures: Closures,
+        plan: StepPlan,
+        saves: "AutomaticSaves | None",
+        signals: CaughtSignals,
+    ) -> None:
+        self._closures = closures
+        self._waits, self._core = closures.waits, closures.waits.core
+        self._plan = plan
+        self._saves = saves
+        self._signals = signals
+        self._loop: StepLoop | None = None
+        self._has_begun = self._is_closed = self._was_interrupted = False
+
+    async def take(self) -> Any:
+        if self._was_interrupted:
+            raise ClosureCancelled("Ctrl-C has ended this loop of `steps`; start another")
+        try:
+            return END if self._is_closed else await self._take_recovering()
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                self._was_interrupted = True
+                self.close()
+            await self._reach_boundary()
+            raise
+
+    def close(self, *, from_finalizer: bool = False) -> None:
+        self._is_closed, runtime = True, self._waits.runtime
+        if self._loop is not None:
+            (runtime.call_soon if from_finalizer else runtime.send)(self._loop.close)
+        runtime.call_soon(self._closures.discard, self._plan.micro_batch)
+        self._signals.release()
+
+    async def _take_recovering(self) -> Any:
+        if self._saves is None:
+            return await self._take()
+        while True:
+            try:
+                return await self._take()
+            except ServerLost as error:
+                await self._saves.recover(error)
+                self._has_begun = True
+
+    async def _take(self) -> Any:
+        loop, saves = self._loop or await self._open(), self._saves
+        if saves is not None and loop.outcome is None:
+            await (saves.after_body() if self._has_begun else saves.begin())
+            self._has_begun = True
+        if isinstance(outcome := await self._next_outcome(loop), Round):
+            values = [value_of(each) for each in outcome.closures if each.value is not None]
+            return Step(outcome.step, outcome.epoch, values)
+        if saves is not None and not loop.is_closed:
+            await saves.finish()
+        number = self._signals.take()
+        self.close()
+        if number is not None:
+            raise SystemExit(128 + number)
+        return END
+
+    async def _open(self) -> StepLoop:
+        waits, core = self._waits, self._core
+        while (loop := waits.call(core.open_steps, self._plan)) is None:
+            await waits.until(lambda: not core.is_applying, Topic.STEP)
+        self._loop = loop
+        self._signals.catch(partial(waits.runtime.call_soon, loop.abandon))
+        return loop
+
+    async def _next_outcome(self, loop: StepLoop) -> Round | Stopped | None:
+        """An applied round, or else the loop is at its end, is closed, or has had a signal."""
+        waits, core, signals = self._waits, self._core, self._signals
+        since = core.errors_reported
+        if loop.outcome is None and not signals.received:
+            await waits.calm()
+            waits.call(loop.request)
+            await waits.until(
+                lambda: loop.outcome or loop.is_closed or signals.received, Topic.STEP
+            )
+        if loop.outcome is None:
+            await self._reach_boundary()
+        outcome = waits.runtime.read(loop.take)
+        if outcome is Stopped.BY_CANCEL:
+            await waits.until(lambda: not core.is_draining, Topic.PHASE)
+            waits.report_error(since)
+            waits.check_open()
+            raise ClosureCancelled(f"step {core.global_step + 1} was cancelled, and not applied")
+        if outcome is None:
+            waits.check_open()
+        return outcome
+
+    async def _reach_boundary(self) -> None:
+        """Abandon a running step, and wait for one that the servers have begun to apply."""
+        if (loop := self._loop) is not None and not (
+            self._core.is_closed or self._waits.runtime.is_forked
+        ):
+            self._waits.runtime.send(loop.abandon)
+            with self._waits.mode.shield():
+                await self._waits.until(lambda: not loop.is_applying, Topic.STEP)

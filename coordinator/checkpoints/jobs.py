@@ -1,0 +1,157 @@
+"""The work of one save or restore, which runs on a thread of its own.
+
+Ctrl-C and cancellation therefore never land in the middle of it, and a save can go on in the
+background. A job is also a topic, which changes at each of its milestones.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from coordinator.checkpoints import parts
+from coordinator.checkpoints.directory import Directory
+from coordinator.checkpoints.folder import Checkpoint, Folder
+from coordinator.checkpoints.manifest import Manifest, Part, StoredPart
+from coordinator.checkpoints.transfers import ServerFile, Transfers, explained
+from coordinator.core import Ask, Moment, Pending
+from coordinator.runtime.loop import Runtime
+from coordinator.runtime.waiting import Waits
+from coordinator.state.names import Entry
+from workers.wire.protocol.server import Capture, Commit
+
+_numbers = itertools.count()
+
+
+class Job:
+    def __init__(self, runtime: Runtime, folder: Folder, entries: Sequence[Entry]) -> None:
+        self.number = next(_numbers)
+        self.is_done = False
+        self.error: BaseException | None = None
+        self._runtime, self._core = runtime, runtime.core
+        self._folder = folder
+        self._entries = entries
+        self._transfers = Transfers(Waits(runtime, runtime.driver.thread_mode()), self.number)
+
+    def start(self, work: Callable[[], object]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self.error = error
+            self.is_done = True
+            self._runtime.notify(self)
+
+        self._runtime.driver.start_thread(run)
+
+    def commits(self, *, keep: bool) -> list[Ask]:
+        """The requests that end the job on each of its servers."""
+        handles: defaultdict[int, list[int]] = defaultdict(list)
+        for remote in (remote for entry in self._entries for remote, _ in entry.parts):
+            handles[remote.server] += [remote.handle] if keep else []
+        return [(server, Commit(0, self.number, kept)) for server, kept in handles.items()]
+
+    def discard(self) -> None:
+        self._runtime.call_soon(self._core.notify_servers, self.commits(keep=False))
+
+
+class SaveJob(Job):
+    checkpoint: Checkpoint
+    is_captured = False
+
+    def begin(self, turn: object, meta: dict[str, Any]) -> bool:
+        """This runs on the loop. It takes over the caller's turn, and captures one moment.
+
+        It returns false, and does nothing, while a step is being applied.
+        """
+        if self._core.is_applying:
+            return False
+        remotes = [remote for entry in self._entries for remote, _ in entry.parts]
+        asks = [(remote.server, Capture(0, self.number, remote.handle)) for remote in remotes]
+        moment = self._core.capture(turn, self, asks)
+        self.start(partial(self._save, moment, meta))
+        return True
+
+    def _save(self, moment: Moment, meta: dict[str, Any]) -> None:
+        try:
+            captures = iter(moment.captures)
+            found = {entry.name: self._part(entry, moment, captures) for entry in self._entries}
+            self._runtime.call(self._core.release_hold, self, keeps_turn=True)  # Training goes on.
+            self.is_captured = True
+            self._runtime.notify(self)
+            self.checkpoint = self._folder.save(found, meta, moment.step, moment.seed)
+        except BaseException as error:
+            self.error = error  # The next save looks for this as soon as it gets its turn.
+            raise
+        finally:
+            self.discard()
+            self._runtime.call(self._core.release_hold, self)
+
+    def _part(self, entry: Entry, moment: Moment, captures: Iterator[Pending]) -> Part:
+        if entry.handle in moment.positions:
+            return parts.dataset_part(moment.positions[entry.handle])
+        files = {}
+        for index, (remote, _) in enumerate(entry.parts):
+            with explained(entry, "saved"):
+                sizes = self._transfers.result(next(captures))
+            for name, size in sizes.items():
+                role = parts.prefix(entry.kind, len(entry.parts), index) + name
+                files[role] = ServerFile(self._transfers, remote, name, size)
+        return Part(entry.kind, entry.info, files)
+
+
+class RestoreJob(Job):
+    """It only stages the objects. Its caller then puts them in place, or discards them."""
+
+    loaded: tuple[Checkpoint, Moment] | None = None
+    is_abandoned = False
+
+    def stage(self, number: int | None, is_whole: bool) -> None:
+        try:
+            self.loaded = self._folder.load(number, partial(self._read, is_whole))
+        finally:
+            if self.is_abandoned:
+                self.discard()
+
+    def _read(self, is_whole: bool, directory: Directory, manifest: Manifest) -> Moment:
+        parts.check_fit(self._entries, manifest, directory.path, is_whole=is_whole)
+        self._runtime.call(self._core.notify_servers, self.commits(keep=False))  # A damaged one's.
+        positions, proof = {}, directory.proof()
+        for entry in self._entries:
+            if self.is_abandoned:
+                break
+            if entry.parts:
+                self._stage_entry(entry, directory, manifest.parts[entry.name], proof)
+            else:
+                positions[entry.handle or 0] = parts.dataset_positions(
+                    directory, manifest.parts[entry.name]
+                )
+        return Moment(manifest.step, manifest.seed, positions, [])
+
+    def _stage_entry(
+        self, entry: Entry, directory: Directory, part: StoredPart, proof: str
+    ) -> None:
+        """All its shards load at once, and each of them one saved shard at a time."""
+        transfers = self._transfers
+        wanted = [parts.sources(entry, index, part) for index in range(len(entry.parts))]
+        for sources in itertools.zip_longest(*wanted):
+            wave = [
+                (*own, source) for own, source in zip(entry.parts, sources, strict=True) if source
+            ]
+            loading = [
+                transfers.start_loading(
+                    remote, role.removeprefix(source.prefix), directory, file, proof
+                )
+                for remote, _, source in wave
+                for role, file in part.files.items()
+                if role.startswith(source.prefix)
+            ]
+            for finish in loading:
+                finish()
+            with explained(entry, "restored"):
+                staging = [
+                    transfers.stage(remote, recipe, source.where) for remote, recipe, source in wave
+                ]
+                for pending in staging:
+                    transfers.result(pending)

@@ -1,0 +1,80 @@
+"""How this run's objects, variables and datasets correspond to the parts of a checkpoint."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import msgspec
+
+from coordinator.checkpoints.directory import Directory
+from coordinator.checkpoints.manifest import Manifest, Part, StoredPart
+from coordinator.state.names import Entry
+from workers.common.errors import CheckpointError
+from workers.common.variable import row_bounds
+
+SEEK_STATES = "seek-states.msgpack"
+
+
+class Source(NamedTuple):
+    """A saved shard that one of this run's objects loads."""
+
+    prefix: str  # The names of its files start with this.
+    where: object = None  # Unless this is None, the object loads several, and gets this with each.
+
+
+def prefix(kind: str, shards: int, index: int) -> str:
+    return f"shard-{index}." if kind == "variable" or shards > 1 else ""
+
+
+def dataset_part(positions: dict[str, Any]) -> Part:
+    """Its iterators' states are bytes, so they go in a file and not in the manifest."""
+    info = positions.copy()
+    states = info.pop("seek_states")
+    return Part(
+        "dataset", info, {SEEK_STATES: msgspec.msgpack.encode(states)} if any(states) else {}
+    )
+
+
+def dataset_positions(directory: Directory, part: StoredPart) -> dict[str, Any]:
+    if (file := part.files.get(SEEK_STATES)) is None:
+        return part.info
+    return part.info | {"seek_states": msgspec.msgpack.decode(directory.read_file(file))}
+
+
+def sources(entry: Entry, index: int, part: StoredPart) -> list[Source]:
+    """What shard `index` of an entry loads. It may have been saved in more or fewer shards."""
+    saved, now = part.info.get("shards", 1), len(entry.parts)
+    names = [prefix(entry.kind, saved, each) for each in range(saved)]
+    if saved == now:
+        return [Source(names[index])]
+    if entry.kind != "variable":
+        return [Source(name, where=name == names[-1]) for name in names]  # It says which is last.
+    rows = entry.info["shape"][0]
+    first, end = row_bounds(rows, now)[index : index + 2]
+    spans = zip(names, pairwise(row_bounds(rows, saved)), strict=True)
+    return [
+        Source(name, start - first) for name, (start, stop) in spans if start < end and first < stop
+    ]
+
+
+def check_fit(entries: Sequence[Entry], manifest: Manifest, path: str, *, is_whole: bool) -> None:
+    names, parts = {entry.name for entry in entries}, manifest.parts
+    problems = [f"it lacks {name!r}" for name in sorted(names - parts.keys())]
+    if is_whole:
+        problems += [
+            f"it has {name!r}, which this run lacks" for name in sorted(parts.keys() - names)
+        ]
+    for entry in entries:
+        if (part := parts.get(entry.name)) is not None:
+            stored, wanted = {"kind": part.kind, **part.info}, {"kind": entry.kind, **entry.info}
+            problems += [
+                f"{entry.name!r} has {key} {stored.get(key)} there and {value} here"
+                for key, value in wanted.items()
+                if stored.get(key) != value and (key != "shards" or entry.kind == "dataset")
+            ]
+    if problems:
+        raise CheckpointError(
+            f"{path} does not fit this run: {'; '.join(problems)}. Before restoring, create the "
+            "same objects, variables and datasets as the saving run did, and keep their handles. "
+            "To load just some of them, use `restore(only=[...])`."
+        )

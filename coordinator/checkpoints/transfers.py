@@ -1,0 +1,117 @@
+"""Moving files between the servers and a store. Everything here blocks, on a job's own thread.
+
+A server that sees the store writes and reads its own files. Any other's pass through this
+process, one piece at a time.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pickle import PickleBuffer
+from typing import Any, NamedTuple
+
+from coordinator.checkpoints.directory import Directory, compare, required
+from coordinator.checkpoints.manifest import StoredFile
+from coordinator.core import Pending
+from coordinator.runtime.waiting import Waits
+from coordinator.state.calls import result_of
+from coordinator.state.names import Entry
+from workers.common.blocking import drive
+from workers.common.errors import CheckpointError, CoordinatorClosed, SerializationError, ServerLost
+from workers.common.files import PIECE_BYTES, FileAddress, Piece
+from workers.common.hosted import Remote
+from workers.wire.protocol.base import Payload, Request
+from workers.wire.protocol.server import AddPiece, LoadFile, ReadPiece, Stage, WriteFile
+from workers.wire.serialization.payloads import pack
+
+
+class Transfers:
+    """The requests of one save or restore."""
+
+    def __init__(self, waits: Waits, job: int) -> None:
+        self._waits = waits
+        self._job = job
+
+    def result(self, pending: Pending) -> Any:
+        drive(self._waits.replies([pending]))
+        return result_of(pending)
+
+    def start_writing(
+        self,
+        remote: Remote,
+        file: str,
+        size: int,
+        address: FileAddress,
+        write: Callable[[Iterable[Piece]], str],
+    ) -> Callable[[], str]:
+        where = self._job, remote.handle, file
+        asked = self._ask_directly(remote, partial(WriteFile, 0, *where), address)
+
+        def pieces() -> Iterator[Piece]:
+            for offset in range(0, size, PIECE_BYTES):
+                yield self.result(self._ask(remote, ReadPiece(0, *where, offset)))
+
+        return lambda: (asked and self.result(asked)) or write(pieces())
+
+    def start_loading(
+        self, remote: Remote, name: str, directory: Directory, file: StoredFile, proof: str
+    ) -> Callable[[], None]:
+        """Returns a function that waits until the server has the file, or raises `Damaged`."""
+        where = self._job, remote.handle, name
+        asked = self._ask_directly(
+            remote, partial(LoadFile, 0, *where), directory.address(file, proof)
+        )
+
+        def finish() -> None:
+            with required(file.path):
+                found = asked and self.result(asked)
+            if found:
+                compare(file, *found)
+                return
+            for piece in directory.pieces(file):
+                self.result(self._ask(remote, AddPiece(0, *where, pack(PickleBuffer(piece)))))
+
+        return finish
+
+    def stage(self, remote: Remote, recipe: Payload, where: object) -> Pending:
+        packed = None if where is None else pack(where)
+        return self._ask(remote, Stage(0, self._job, remote.handle, recipe, packed))
+
+    def _ask_directly(
+        self, remote: Remote, request: Callable[[Payload], Request], address: FileAddress
+    ) -> Pending | None:
+        # A URL and its options may hold credentials, which must not leave this machine.
+        if address.place.options is not None and not self._waits.core.settings.is_one_machine:
+            return None
+        try:
+            return self._ask(remote, request(pack(address)))
+        except SerializationError:  # The options may hold a client, which does not pickle.
+            return None
+
+    def _ask(self, remote: Remote, request: Request) -> Pending:
+        (pending,) = self._waits.call(self._waits.core.ask_servers, [(remote.server, request)])
+        return pending
+
+
+class ServerFile(NamedTuple):
+    """A file that a server has captured. It is `Data` for a folder to save."""
+
+    transfers: Transfers
+    remote: Remote
+    name: str
+    size: int
+
+    def start_writing(
+        self, address: FileAddress, write: Callable[[Iterable[Piece]], str]
+    ) -> Callable[[], str]:
+        return self.transfers.start_writing(self.remote, self.name, self.size, address, write)
+
+
+@contextmanager
+def explained(entry: Entry, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except (ServerLost, CoordinatorClosed):
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{entry.name!r} could not be {verb}: {error}") from error

@@ -1,0 +1,143 @@
+"""A loop of steps in the simulation, checked against the same training done serially."""
+
+from collections import deque
+from contextlib import aclosing
+from itertools import count
+
+import trio
+
+import coordinator
+from tests.simulation import closures
+
+PRIME = 1_000_003
+
+
+class Weights:
+    """A hash of every step so far, which any lost, repeated or reordered part would change."""
+
+    def __init__(self):
+        self.state = 0, 0, 0  # The steps, the hash, and the sum of the records.
+
+    @coordinator.read_only
+    def read(self):
+        return self.state
+
+    @coordinator.accumulated(op="sum")
+    def apply(self, total):
+        self.state = _applied(self.state, *total)
+
+    def state_dict(self):
+        return {"state": self.state}
+
+    def load_state_dict(self, saved):
+        self.state = saved["state"]
+
+
+def _applied(state, gradient, records):
+    return state[0] + 1, (31 * state[1] + gradient) % PRIME, state[2] + records
+
+
+def _contribution(state, record, rank):
+    return (state[1] + 1) * (record + rank) % PRIME, record
+
+
+def micro_batch(models, data, script, base, witness):
+    me = coordinator.current()
+    record, states = next(data), [model.read() for model in models]
+    for model, state in zip(models, states, strict=True):
+        model.apply(_contribution(state, record, me.rank))
+    closures.plain(script.get((me.step - base, me.rank), ()), None)
+    return record, min(state[0] for state in states)
+
+
+class Training:
+    def __init__(self, program):
+        self._c, self._referee, random = program.c, program.referee, program.random
+        self._program, self._random = program, random
+        self._sizes = [random.randint(1, 3), *random.choices(range(4), k=random.randint(0, 2))]
+        self._accumulate = random.randint(1, 3)
+        self._staleness = random.choice([0, 0, 1, 2])
+        self._records = []  # For each step, by rank.
+        self._states = [(0, 0, 0)]
+        self._base = self._c.global_step
+        for records in self._serial_steps():
+            state = self._states[-1]
+            parts = [_contribution(state, record, rank) for rank, record in enumerate(records)]
+            self._records.append(records)
+            self._states.append(_applied(state, *map(sum, zip(*parts, strict=True))))
+            if len(self._records) == 4:
+                break
+
+    def _serial_steps(self):
+        for _ in count():
+            shards = deque(filter(None, map(deque, map(self._shard, range(len(self._sizes))))))
+            while shards:
+                records = []
+                while shards and len(records) < self._accumulate:
+                    records.append((shard := shards.popleft()).popleft())
+                    shards.extend([shard] if shard else [])
+                yield records
+
+    def _shard(self, index):
+        return [100 * index + 10 * position + 1 for position in range(self._sizes[index])]
+
+    async def run(self, kept, saves):
+        c, random = self._c, self._random
+        shards = [self._shard(index) for index in range(len(self._sizes))]
+        data = c.dataset(lambda shard: iter(shards[shard.index]), shards=len(shards))
+        self._models = [await c.host(Weights) for _ in range(random.randint(1, 2))]
+        kept += data, self._models
+        loop = c.steps(
+            micro_batch,
+            *(self._models, data, self._script(), self._base, closures.Witness()),
+            accumulate=self._accumulate,
+            stop=self._base + len(self._records),
+            max_staleness=self._staleness,
+            checkpoints=saves,
+            save_seconds=random.choice([0, 0.01, 60]),
+        )
+        try:
+            with trio.move_on_after(random.choice([0.01, 0.05, 99, 99, 99])) as scope:
+                await self._follow(loop, may_repeat=saves is not None)
+        except (closures.Boom, coordinator.ClosureCancelled, coordinator.WorkerCrashed):
+            await self._check_boundary()
+            raise
+        if scope.cancelled_caught and saves is not None and self._referee.may_lose_servers:
+            raise coordinator.ServerLost("it may have been stopped in the middle of a recovery")
+        await self._check_boundary()
+
+    def _script(self):
+        kinds = [("sleep", 0.003), ("sleep", 0.02), ("shield", 0.01), ("crash", 1), ("raise", None)]
+        random = self._random
+        return {
+            (random.randint(1, 4), random.randrange(self._accumulate)): (kind,)
+            for kind in random.choices(kinds, [6, 3, 1, 3, 1], k=random.randint(0, 4))
+        }
+
+    async def _follow(self, loop, may_repeat):
+        require, last, wanted = self._referee.require, 0, self._random.choice([1, 2, 9, 9])
+        async with aclosing(loop):
+            async for step in loop:
+                nth = step.number - self._base
+                has_gone_back = nth <= last and may_repeat and self._referee.may_lose_servers
+                require(nth == last + 1 or has_gone_back, f"step {nth} came after {last}")
+                records, versions = map(list, zip(*step.values, strict=True))
+                require(records == self._records[nth - 1], f"step {nth} read {records}")
+                require(min(versions) >= nth - 1 - self._staleness, f"step {nth} was too stale")
+                self._program.counts["step"] += 1
+                if (last := nth) == wanted:
+                    return
+                if self._random.random() < 0.3:
+                    await self._program.sleep()
+                    await self._check_boundary()
+        require(last == len(self._records), f"the loop ended after step {last}")
+
+    async def _check_boundary(self):
+        found = [await model.read() for model in self._models]
+        if self._referee.may_lose_servers and self._referee.core.has_partial_step:
+            return
+        expected = self._states[self._c.global_step - self._base]
+        compared = slice(None, None, 2 if self._staleness else 1)  # A stale hash may differ.
+        for state in found:
+            is_equal = state[compared] == expected[compared]
+            self._referee.require(is_equal, f"the weights are {state}, and not {expected}")

@@ -1,0 +1,140 @@
+"""A server's part in saves and restores: files on their way out and in, and staged objects."""
+
+import errno
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pickle import PickleBuffer
+from typing import Any, NamedTuple
+
+from workers.common.errors import CoordinatorError, ServerLost
+from workers.common.files import (
+    PIECE_BYTES,
+    Checksum,
+    FileAddress,
+    FileInPieces,
+    Piece,
+    allocate,
+    in_pieces,
+    read_pieces,
+    write_file,
+)
+from workers.wire.protocol.base import Payload, Request
+from workers.wire.protocol.server import (
+    AddPiece,
+    Capture,
+    Commit,
+    FileRequest,
+    LoadFile,
+    ReadPiece,
+    Stage,
+    WriteFile,
+)
+from workers.wire.serialization.payloads import unpack
+
+_MAY_NOT = (errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+class Slow(NamedTuple):
+    """Work on a store, which is done on another thread while the server goes on answering."""
+
+    work: Callable[[], object]
+
+
+@dataclass
+class _Job:
+    captured: dict[tuple[int, str], memoryview] = field(default_factory=dict)
+    arrived: dict[int, dict[str, list[Piece]]] = field(default_factory=dict)
+    staged: dict[int, Any] = field(default_factory=dict)
+
+
+class Transfers:
+    """Owns what each save or restore has on this server, until its `Commit`."""
+
+    def __init__(
+        self, find: Callable[[int], Any], replace: Callable[[dict[int, Any]], object]
+    ) -> None:
+        self._find = find
+        self._replace = replace
+        self._jobs: defaultdict[int, _Job] = defaultdict(_Job)
+
+    def answer(self, request: Request) -> object:
+        from workers.common import snapshot
+
+        match request:
+            case Capture(_, job, handle):
+                files = snapshot.capture(self._find(handle))
+                self._jobs[job].captured |= {(handle, name): data for name, data in files.items()}
+                return {name: len(data) for name, data in files.items()}
+            case WriteFile():
+                return Slow(partial(_write, unpack(request.address), self._captured(request)))
+            case ReadPiece(offset=offset):
+                return PickleBuffer(self._captured(request)[offset : offset + PIECE_BYTES])
+            case LoadFile():
+                return Slow(partial(_load, unpack(request.address), self._arriving(request)))
+            case AddPiece():
+                piece = memoryview(unpack(request.piece))
+                (kept := allocate(len(piece)))[:] = piece  # This frees the sender's shared memory.
+                self._arriving(request).append(kept)
+            case Stage():
+                self._stage(request, self._jobs[request.job])
+            case Commit(_, job, handles):
+                staged = self._jobs.pop(job, _Job()).staged
+                if not staged.keys() >= set(handles):
+                    raise ServerLost("a server was lost during the restore. Restore again.")
+                self._replace({handle: staged.pop(handle) for handle in handles})
+            case _:
+                raise CoordinatorError(f"a server cannot answer {type(request).__name__}")
+        return None
+
+    def _captured(self, request: FileRequest) -> memoryview:
+        if (data := self._jobs[request.job].captured.get((request.handle, request.file))) is None:
+            raise ServerLost("a server was lost during the save. Restore the last checkpoint.")
+        return data
+
+    def _arriving(self, request: FileRequest) -> list[Piece]:
+        arrived = self._jobs[request.job].arrived.setdefault(request.handle, {})
+        return arrived.setdefault(request.file, [])
+
+    def _stage(self, stage: Stage, job: _Job) -> None:
+        from workers.common import snapshot
+
+        arrived, files = job.arrived.pop(stage.handle, {}), {}
+        for name, pieces in arrived.items():
+            files[name] = FileInPieces(pieces)
+            pieces.clear()
+        fresh = job.staged[stage.handle] if stage.handle in job.staged else build(stage.recipe)
+        if stage.where is None:
+            job.staged[stage.handle] = snapshot.revive(files, fresh)
+        else:
+            job.staged[stage.handle] = snapshot.revive_part(files, fresh, unpack(stage.where))
+
+
+def build(recipe: Payload) -> Any:
+    make, args, kwargs = unpack(recipe)
+    return make(*args, **kwargs)
+
+
+def _write(address: FileAddress, data: memoryview) -> str | None:
+    if not address.is_in_sight():
+        return None
+    try:
+        return write_file(address.place, address.directory, address.name, in_pieces(data))
+    except OSError as error:
+        if error.errno in _MAY_NOT:  # This host may only read there, so the coordinator writes.
+            return None
+        raise
+
+
+def _load(address: FileAddress, pieces: list[Piece]) -> tuple[int, str] | None:
+    if not address.is_in_sight():
+        return None
+    checksum = Checksum()
+    try:
+        with address.place.open(address.directory, address.name, "rb") as file:
+            pieces += checksum.of(read_pieces(file))
+    except PermissionError:
+        pieces.clear()
+        return None
+    return checksum.size, checksum.hexdigest()

@@ -1,0 +1,41 @@
+"""What a worker does around a closure that is a micro-batch of a step."""
+
+from collections.abc import Callable
+from typing import Any
+
+from workers.wire.protocol.worker import BatchResult
+from workers.worker.attempts import Attempts
+from workers.worker.calls import Calls
+
+
+class MicroBatchRunner:
+    """Sends a micro-batch's contributions when it ends, and then looks one record ahead.
+
+    Knowing whether a shard has another record lets the coordinator hand out the next step's
+    shards all at once, and still in the order of a serial loop.
+    """
+
+    def __init__(self, attempts: Attempts, calls: Calls) -> None:
+        self._attempts = attempts
+        self._calls = calls
+
+    def run(self, closure: Callable[[], Any], result: BatchResult) -> Any:
+        attempt = self._attempts.running()
+        assert attempt is not None
+        try:
+            returned = closure()
+        except Exception as error:
+            has_ended = any(reader.reading().exhausted for reader in attempt.readers.values())
+            if has_ended and is_end_of_data(error):
+                result.contributed_to = self._calls.send_contributions(attempt)
+            raise
+        result.contributed_to = self._calls.send_contributions(attempt)
+        for reader in attempt.readers.values():
+            reader.look_ahead()
+        return returned
+
+
+def is_end_of_data(error: BaseException) -> bool:
+    """A generator or a coroutine turns a StopIteration that leaves it into a RuntimeError."""
+    cause = error.__cause__ if isinstance(error, RuntimeError) else error
+    return isinstance(cause, StopIteration | StopAsyncIteration)
