@@ -1,6 +1,5 @@
 """What the two APIs have in common: their options, and every call that does not wait."""
 
-import logging
 import math
 import os
 import warnings
@@ -28,6 +27,8 @@ from coordinator.state.handles import Dataset, PerWorker
 from workers.common.cancellation import CancellationManager
 from workers.common.handles import Shard, WorkerInfo
 from workers.common.modes import HasMode, M
+from workers.process.inheritance import describe_this_process
+from workers.wire.protocol.base import Payload
 from workers.wire.protocol.supervisor import Configure
 from workers.wire.serialization.payloads import Buffers, pack
 
@@ -56,6 +57,7 @@ class BaseCoordinator(HasMode[M]):
         server_timeout: float = 60.0,
         server_grace: float = 120.0,
         setup: Callable[[WorkerInfo], object] | None = None,
+        server_setup: Callable[[], object] | None = None,
         preload: Sequence[str] = (),
         env: Mapping[str, Any] | Callable[[WorkerInfo], Mapping[str, Any]] | None = None,
         seed: int | None = None,
@@ -81,6 +83,7 @@ class BaseCoordinator(HasMode[M]):
                 It confirms between methods, so this must exceed the longest hosted method.
             server_grace: How long a remote host keeps its servers after SIGTERM, for a last save.
             setup: Called with the worker, once in each worker process, before any closure.
+            server_setup: Called once in each server process, before any object is built there.
             preload: Modules to import once on each host, before workers are forked.
             env: Environment variables for the workers, or a function of the worker giving them.
             seed: Fixes `current().rng` and the seeds of dataset shards.
@@ -98,8 +101,6 @@ class BaseCoordinator(HasMode[M]):
         if workers is not None:
             workers = checks.size("workers", workers)
         hosts, workers = _choose_hosts(cluster, workers)
-        if setup is not None:
-            checks.function("setup", setup)
         if async_backend not in (None, "asyncio", "trio"):
             raise ValueError(f"`async_backend` must be 'asyncio' or 'trio', not {async_backend!r}")
         modules = [preload] if isinstance(preload, str) else list(preload)
@@ -114,12 +115,11 @@ class BaseCoordinator(HasMode[M]):
             heartbeat_timeout=_positive("heartbeat_timeout", heartbeat_timeout),
             start_timeout=_positive("start_timeout", start_timeout),
             server_timeout=_positive("server_timeout", server_timeout),
-            setup=None if setup is None else pack(setup, Buffers.KEEP),
+            setup=_packed("setup", setup),
             has_env_function=callable(env),
             run_id=random_id(),
             seed=hosts.default_seed() if seed is None else checks.count("seed", seed) % 2**63,
             async_backend=async_backend or self._native_backend(),
-            log_level=logging.root.level if logging.root.handlers else 0,
             is_one_machine=hosts.is_one_machine,
             is_traced=trace is not None,
         )
@@ -132,9 +132,9 @@ class BaseCoordinator(HasMode[M]):
             workers or 0,
             _gpus(gpus_per_worker),
             checks.seconds("server_grace", server_grace),
-            None
-            if threads_per_worker is None
-            else checks.size("threads_per_worker", threads_per_worker, 1),
+            _threads(threads_per_worker),
+            _packed("server_setup", server_setup),
+            describe_this_process(hosts.is_one_machine),
         )
         with ExitStack() as opened:
             views = open_views(opened, progress, trace, metrics, top)
@@ -310,6 +310,17 @@ def _limit(name: str, value: int) -> float:
 
 def _positive(name: str, value: float) -> float:
     return checks.seconds(name, value, may_be_zero=False)
+
+
+def _packed(name: str, function: object) -> Payload | None:
+    if function is None:
+        return None
+    checks.function(name, function)
+    return pack(function, Buffers.KEEP)
+
+
+def _threads(value: int | None) -> int | None:
+    return None if value is None else checks.size("threads_per_worker", value, 1)
 
 
 def _gpus(value: Any) -> float | None:

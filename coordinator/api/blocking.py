@@ -1,6 +1,7 @@
 """`Coordinator`, for ordinary loops, threads and notebooks."""
 
 import atexit
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Coroutine, Iterable, Sequence
@@ -257,14 +258,17 @@ class Coordinator(BaseCoordinator[Sync]):
         self._session.waits.check_open()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         try:
-            if kind is None:
+            if error is None:
                 drive(self._session.leave())
-            elif issubclass(kind, Exception | SystemExit):
+            elif isinstance(error, Exception | SystemExit):
                 drive(self._session.leave_after_error())
         finally:
-            self.close()
+            try:
+                self._session.start_closing(sys.exception())
+            finally:
+                self.close()
 
     def _start(self) -> None:
         self._closed = threading.Event()  # `Thread.join` is unreliable after a Ctrl-C.
@@ -281,6 +285,7 @@ class Coordinator(BaseCoordinator[Sync]):
         runtime, core = self._session.runtime, self._session.core
         error, unsettled = runtime.read(lambda: (core.error, core.queued + core.inflight))
         was_open = not (core.is_closed or runtime.is_forked)
+        self._session.start_closing(getattr(sys, "last_value", None))
         self.close()
         if was_open and (error or unsettled):
             unfinished = f"{unsettled} closure(s) unfinished"

@@ -37,6 +37,7 @@ POLL_SECONDS = 0.05
 @dataclass(eq=False)
 class _Call:
     closure: Closure | None  # It is dropped on delivery, and its payloads with it.
+    arguments: object = None  # A manager's proxy among them works only while it is kept here.
     was_started: bool = False  # This stays true when the closure goes back to the queue.
     is_withdrawn: bool = False
 
@@ -96,10 +97,11 @@ class Futures:
         options = self._options
         if self._runtime.is_on_loop:  # Waiting for room would stop the loop that makes room.
             options = msgspec.structs.replace(options, needs_room=False)
-        future = Future[T](self, call := _Call(None))
+        future = Future[T](self, call := _Call(None, (fn, args, kwargs)))
         try:
             closure = call.closure = self._closures.prepare(fn, args, kwargs, options)
         except (SerializationError, TypeError) as error:
+            call.arguments = None
             future.set_exception(error)
             return future
         try:
@@ -139,7 +141,12 @@ class Futures:
         self._closures.cancel(closures, from_finalizer=True)
 
     def workers(self) -> int:
-        return max(self._runtime.read(self._core.planned_workers), 1)
+        """Libraries ask only once. So if no host has joined yet, this waits for the first."""
+        core = self._core
+        is_unknown = core.target_workers is None and not self._runtime.read(core.planned_workers)
+        if is_unknown and self.can_wait() and not self._is_shut_down:
+            self.submit(int, (), None).result()  # A closure's wait has a warning and a limit.
+        return max(self._runtime.read(core.planned_workers), 1)
 
     def can_wait(self) -> bool:
         return not self._runtime.is_on_loop and threading.current_thread() is not self._thread
@@ -231,7 +238,7 @@ def _deliver(call: _Call, future: Future[Any]) -> None:
     except BaseException as error:  # The result does not unpickle, or a callback has exited.
         if not future.done():
             future.set_exception(error)
-    call.closure = None
+    call.closure = call.arguments = None
 
 
 def _cancelled(name: str, cause: Failure | None) -> ClosureCancelled:

@@ -39,6 +39,12 @@ _OPTIONS = [
         type=click.Path(dir_okay=False, path_type=Path),
         help="Exists while this host is part of a run, for a readiness probe.",
     ),
+    click.option(
+        "--until-success",
+        is_flag=True,
+        help="For a launcher that takes exit code 0 as finished: call again if the script fails, "
+        "and exit with 143 after SIGTERM.",
+    ),
     # For a launcher: its name for this host, and its own pid, to die with.
     click.option("--label", default="", hidden=True),
     click.option("--parent", type=int, hidden=True),

@@ -42,7 +42,7 @@ class HostSession:
 
     ticket: bytes
     label: str
-    keep_alive: Channel | None = None  # None after a reset, until the host resumes
+    keep_alive: Channel | None = None  # It is None after a reset, until the host resumes.
     host: int | None = None  # This is the core's id for it, once its supervisor has connected.
     has_started: bool = False
     # For each process that dials twice, the first connection while it waits for the second.
@@ -107,13 +107,16 @@ class Listener:
         with self._lock:
             in_transit, self._in_transit = self._in_transit, None
         for channel in in_transit or ():
-            _hang_up(channel, Goodbye())
+            _hang_up(channel, self._goodbye())
         while self.sessions:
             session = self.sessions.popitem()[1]
             if session.keep_alive is not None:
-                _hang_up(session.keep_alive, Goodbye())
+                _hang_up(session.keep_alive, self._goodbye())
             for _, link in session.halves.values():
                 link.close()
+
+    def _goodbye(self) -> Goodbye:
+        return Goodbye(has_script_failed=self._runtime.has_script_failed)
 
     # On the acceptor's threads
 
@@ -170,7 +173,7 @@ class Listener:
 
         with self._lock:
             if self._in_transit is None:
-                _hang_up(channel, Goodbye())
+                _hang_up(channel, self._goodbye())
                 return
             self._in_transit.add(channel)
         self._runtime.call_soon(take)
@@ -232,7 +235,7 @@ class Listener:
 
     def _lost(self, session: HostSession) -> None:
         if self._runtime.core.is_closed:
-            self.end(session, Goodbye())
+            self.end(session, self._goodbye())
         elif session.has_started:
             self.end(session, None)
         else:  # If the host dialled again, it would only fail again.

@@ -64,12 +64,13 @@ class LocalHost(HostProvider):
         ours, theirs = socket.socketpair()
         self._link = Link(ours)
         arguments = [theirs.fileno(), os.getpid(), self._scratch, *sys.path]
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # noqa: SLF001
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, *map(str, arguments)],
+                [sys.executable, *flags, "-P", "-c", _PROGRAM, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the user's process alone
+                start_new_session=True,  # Ctrl-C is for the user's process alone.
             )
 
     async def _attend(self, runtime: Runtime) -> None:

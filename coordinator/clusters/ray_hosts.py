@@ -3,10 +3,6 @@
 import os
 import secrets
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Mapping
@@ -15,16 +11,18 @@ from typing import Any
 
 from coordinator.clusters.base import HostProvider
 from coordinator.clusters.listener import Listener
+from coordinator.clusters.ray_actor import CoordinatorHost, HostProcess
 from coordinator.extras import require
 from coordinator.runtime.loop import Runtime
-from workers.wire.transport.credentials import TLS, TOKEN, TOKEN_FILE, Credentials
+from workers.wire.transport.credentials import Credentials
 from workers.wire.transport.tcp import Address
 
 LOOK_SECONDS = 0.1
 RETRY_SECONDS = 5.0  # This pause follows a host's own failure, but not the loss of its node.
 CALL_SECONDS = 60  # A host tries this long to reach us. We are listening before it starts.
 EXIT_SECONDS = 10.0  # Hosts get this long to end by themselves, before Ray kills them.
-TAIL_BYTES = 2000
+
+_OWN_LABEL = "beside the script"
 
 
 class RayHosts(HostProvider):
@@ -59,6 +57,7 @@ class RayHosts(HostProvider):
             raise
         self._workers = workers
         self._actors: dict[str, _Actor] = {}  # The keys are labels. Only the keeper uses this.
+        self._own_host: HostProcess | None = None
         self._actor_class = ray.remote(CoordinatorHost)
         self._retry_at = 0.0
         self._closing = threading.Event()
@@ -80,7 +79,7 @@ class RayHosts(HostProvider):
 
         self._listener.close()
         self._closing.set()
-        with anyio.move_on_after(2 * EXIT_SECONDS):  # Ray itself may be gone
+        with anyio.move_on_after(3 * EXIT_SECONDS):  # Ray itself may be gone.
             while self._keeper.is_alive():
                 await anyio.sleep(0.01)
         self._is_open = False
@@ -96,7 +95,7 @@ class RayHosts(HostProvider):
             while True:
                 self._reap()
                 if not self._runtime.core.is_closed:
-                    self._staff("server", self._runtime.core.settings.servers)
+                    self._staff_servers()
                     self._staff("worker", fitting if self._workers is None else self._workers)
                 if self._closing.wait(LOOK_SECONDS):
                     break
@@ -118,15 +117,28 @@ class RayHosts(HostProvider):
             except ray.exceptions.RayActorError as error:
                 # Being lost is routine. Failing before it could run is not.
                 problem = str(error) if getattr(error, "actor_init_failed", False) else None
+            except ray.exceptions.OutOfMemoryError:
+                problem = None  # Ray has killed it, as the kernel might have.
             except ray.exceptions.RayError as error:
                 problem = str(error)
-            if problem:
-                self._retry_at = time.monotonic() + RETRY_SECONDS
-                self._fail(f"a host that Ray placed has failed: {problem}")
+            self._host_ended(problem)
+        if self._own_host is not None and self._own_host.has_ended():
+            self._host_ended(self._own_host.close())
+            self._own_host = None
+
+    def _host_ended(self, problem: str | None) -> None:
+        if problem:
+            self._retry_at = time.monotonic() + RETRY_SECONDS
+            self._fail(f"a host on the Ray cluster has failed: {problem}")
+
+    def _staff_servers(self) -> None:
+        if self._per_server:
+            self._staff("server", self._runtime.core.settings.servers)
+        elif self._own_host is None and time.monotonic() >= self._retry_at:
+            # It is no actor, so Ray will not kill it when a closure fills this node's memory.
+            self._own_host = HostProcess(self._arguments("server", _OWN_LABEL), self._token)
 
     def _staff(self, command: str, count: int) -> None:
-        if command == "server" and not self._per_server:
-            count = 1  # One host holds any number of servers.
         labels = [label for label, actor in self._actors.items() if actor.command == command]
         if len(labels) > count:
             self._shrink(labels, len(labels) - count)
@@ -134,19 +146,15 @@ class RayHosts(HostProvider):
             for _ in range(count - len(labels)):
                 self._place(command)
 
-    def _place(self, command: str) -> None:
-        ray, label, tls = self._ray, secrets.token_hex(8), self._credentials.tls
+    def _arguments(self, command: str, label: str) -> list[str]:
+        tls = self._credentials.tls
         arguments = [command, f"--connect={self._listener.address}", f"--label={label}"]
         arguments += [f"--timeout={CALL_SECONDS}", *([f"--tls={tls.folder}"] if tls else [])]
-        if command == "worker":
-            arguments += ["--workers=1", "--no-servers"]
-            options = _options(self._per_worker)
-        elif self._per_server:
-            options = _options(self._per_server)
-        else:
-            here = ray.get_runtime_context().get_node_id()
-            pin = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(here, soft=False)
-            options = {"num_cpus": 0, "scheduling_strategy": pin}
+        return arguments + (["--workers=1", "--no-servers"] if command == "worker" else [])
+
+    def _place(self, command: str) -> None:
+        arguments = self._arguments(command, label := secrets.token_hex(8))
+        options = _options(self._per_worker if command == "worker" else self._per_server or {})
         handle = self._actor_class.options(**options).remote()
         # As an argument, the token shows in neither a command line nor Ray's dashboard.
         self._actors[label] = _Actor(command, handle, handle.run.remote(arguments, self._token))
@@ -162,6 +170,9 @@ class RayHosts(HostProvider):
     def _release(self) -> None:
         joined = self._listener.labels_seen
         ending = [actor.outcome for label, actor in self._actors.items() if label in joined]
+        if self._own_host is not None:
+            self._own_host.has_ended(EXIT_SECONDS if _OWN_LABEL in joined else 0)
+            self._own_host.close()
         self._ray.wait(ending, num_returns=len(ending), timeout=EXIT_SECONDS)
         while self._actors:
             self._ray.kill(self._actors.popitem()[1].handle)
@@ -176,29 +187,14 @@ class RayHosts(HostProvider):
 
 @dataclass
 class _Actor:
-    command: str | None  # None once it is dismissed
+    command: str | None  # It is None once the host has been dismissed.
     handle: Any
     outcome: Any
-
-
-class CoordinatorHost:
-    """The actor. Its child inherits the GPUs and the thread limit that Ray has assigned."""
-
-    def run(self, arguments: list[str], token: str) -> str | None:
-        """Returns the end of the host's stderr if it fails."""
-        env = {name: value for name, value in os.environ.items() if name not in (TOKEN_FILE, TLS)}
-        command = [sys.executable, "-m", "coordinator", *arguments, f"--parent={os.getpid()}"]
-        with tempfile.TemporaryFile() as errors:
-            code = subprocess.call(command, env=env | {TOKEN: token}, stderr=errors)
-            errors.seek(max(errors.tell() - TAIL_BYTES, 0))
-            stderr_tail = errors.read().decode(errors="replace").strip()
-        return f"on {socket.gethostname()}: {stderr_tail}" if code > 0 else None
 
 
 def _import_ray() -> Any:
     require("ray", "RayCluster", "ray")
     import ray
-    import ray.util.scheduling_strategies
 
     return ray
 
@@ -208,7 +204,7 @@ def _connect(ray: Any, address: str) -> None:
     try:
         ray.init(address)
     finally:
-        if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray puts in its own
+        if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray puts in its own.
             signal.signal(signal.SIGTERM, on_sigterm)
 
 

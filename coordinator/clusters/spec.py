@@ -64,8 +64,12 @@ def _tf_config(data: bytes, source: str) -> Spec:
     cluster = _mapping(config.get("cluster") or {}, f"`cluster` in {source}")
     jobs = {job: _tasks(tasks, f"job {job!r} in {source}") for job, tasks in cluster.items()}
     jobs = {job: tasks for job, tasks in jobs.items() if tasks}
+    own = _mapping(config.get("task") or {}, f"`task` in {source}")
+    if "master" in jobs and "chief" not in jobs:  # This is the older name, which Vertex AI may use.
+        jobs["chief"] = jobs.pop("master")
+        own = own | {"type": "chief"} if own.get("type") == "master" else own
     _check_jobs(jobs, source)
-    task = _own_task(_mapping(config.get("task") or {}, f"`task` in {source}"), jobs, source)
+    task = _own_task(own, jobs, source)
     (chief,) = jobs["chief"].values()
     address = _address(config.get("session_master") or chief, f"the chief in {source}")
     return Spec(address, source, jobs, task)

@@ -8,9 +8,9 @@ from coordinator.core.effects import Effects
 from coordinator.core.records import Worker
 from coordinator.core.settings import Settings
 from coordinator.core.timers import Timers
-from workers.wire.protocol.base import Failure, Message
+from workers.wire.protocol.base import Failure, Message, Stop
 from workers.wire.protocol.supervisor import Kill
-from workers.wire.protocol.worker import Start, Stop
+from workers.wire.protocol.worker import Start
 
 DYING_SECONDS = 0.5  # A worker whose connection has broken gets this long to die by itself.
 
@@ -34,7 +34,6 @@ class Fleet:
             slot.restarts,
             settings.setup,
             settings.async_backend,
-            settings.log_level,
             settings.server_timeout,
             is_traced=settings.is_traced,
         )
@@ -89,9 +88,10 @@ class Fleet:
 
     def disconnected(self, worker: Worker) -> None:
         """Most likely the worker is dying, and killing it at once would hide the cause."""
+        if not (worker.is_retiring and worker.is_doomed):  # One that is stopping keeps its grace.
+            self.kill_after(worker, DYING_SECONDS)
         worker.is_doomed, worker.is_connected = True, False
         self.idle.pop(worker.id, None)
-        self.kill_after(worker, DYING_SECONDS)
 
     def kill(self, worker: Worker, cause: str) -> None:
         worker.is_doomed = True

@@ -1,5 +1,7 @@
 """What the core knows about one host, one slot and one worker."""
 
+import heapq
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +10,20 @@ from coordinator.core.effects import Pending
 from coordinator.core.timers import NO_TIMER, Timer
 from workers.wire.protocol.base import Failure
 from workers.wire.protocol.supervisor import Offer
+
+
+class LocalRanks:
+    """Numbers the workers that choose among the same GPUs, each with the lowest that is free."""
+
+    def __init__(self) -> None:
+        self._unused = itertools.count()
+        self._returned: list[int] = []
+
+    def take(self) -> int:
+        return heapq.heappop(self._returned) if self._returned else next(self._unused)
+
+    def give_back(self, rank: int) -> None:
+        heapq.heappush(self._returned, rank)
 
 
 @dataclass(eq=False, slots=True)
@@ -19,7 +35,7 @@ class Host:
     is_leaving: bool = False
     is_set_aside: bool = False  # Workers fail to start there, so it is given no more.
     workers: dict[int, "Worker"] = field(default_factory=dict)
-    free_ranks: list[int] = field(default_factory=list)  # A heap of local ranks to use again.
+    ranks: LocalRanks = field(default_factory=LocalRanks)
     processes: set[int] = field(default_factory=set)  # Each stays until its last output has come.
     versions: dict[int, int] = field(default_factory=dict)  # Of the shared values that it has.
     lacks: set[int] = field(default_factory=set)  # Shared values that it needs before any worker.

@@ -19,7 +19,7 @@ from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
 from coordinator.core.timers import NO_TIMER, Timer
 from workers.common.errors import ServerLost
-from workers.wire.protocol.base import Message, Reply, Request
+from workers.wire.protocol.base import Message, Reply, Request, Stop
 from workers.wire.protocol.server import Commit, Create, Drop, Fence, Received, Settled
 from workers.wire.protocol.supervisor import Kill, Spawn
 from workers.wire.protocol.worker import ServerAddresses
@@ -179,27 +179,36 @@ class Servers:
             {each.index: (each.id, each.address) for each in servers if each.address}
         )
 
-    def lose(self, server: Server, cause: str, *, on_purpose: bool = False) -> None:
+    def lose(self, server: Server, cause: str) -> None:
+        self._effects.log("server_lost", WARNING, server=server.index, pid=server.pid, cause=cause)
+        self._kill(server, cause)
+        self._remove(server, cause)
+
+    def close(self) -> None:
+        """Tell each server to stop. One that has not ended after `grace` is killed."""
+        cause = "was closed with the coordinator"
+        for server in list(self.by_id.values()):
+            if server.is_connected:
+                self._effects.send(server.id, Stop())
+                self._timers.after(self._settings.grace, partial(self._kill, server, cause))
+            else:
+                self._kill(server, cause)
+            self._remove(server, cause)
+
+    def _kill(self, server: Server, cause: str) -> None:
+        if server.host is not None:
+            self._effects.send(server.host.id, Kill(server.id, cause))
+
+    def _remove(self, server: Server, cause: str) -> None:
         del self.by_id[server.id], self._by_index[server.index]
         self.lost_objects |= server.objects
         server.deadline.stop()
         self._effects.hang_up(server.id)
-        if server.host is not None:
-            self._effects.send(server.host.id, Kill(server.id, cause))
-        if not on_purpose:
-            self._effects.log(
-                "server_lost", WARNING, server=server.index, pid=server.pid, cause=cause
-            )
         problem = f"server {server.index} {cause}. Restore a checkpoint to bring its objects back."
         for number, pending in server.requests.items():
-            self._effects.answer(
-                pending, Reply(number, failure=failures.capture(ServerLost(problem)))
-            )
+            failure = failures.capture(ServerLost(problem))
+            self._effects.answer(pending, Reply(number, failure=failure))
         self._fleet.broadcast(self.addresses())
-
-    def close(self) -> None:
-        for server in list(self.by_id.values()):
-            self.lose(server, "was closed with the coordinator", on_purpose=True)
 
     # Fences
 

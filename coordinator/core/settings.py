@@ -20,6 +20,5 @@ class Settings:
     run_id: int = 0
     seed: int = 0
     async_backend: str = "asyncio"
-    log_level: int = 0
     is_one_machine: bool = False
     is_traced: bool = False

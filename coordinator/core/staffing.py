@@ -14,7 +14,7 @@ from coordinator.core.closure import FAILED
 from coordinator.core.effects import Effects, Topic
 from coordinator.core.fleet import Fleet
 from coordinator.core.queue import ClosureQueue, Phase
-from coordinator.core.records import Host, Slot, Worker
+from coordinator.core.records import Host, LocalRanks, Slot, Worker
 from coordinator.core.settings import Settings
 from coordinator.core.timers import Timers
 from workers.common.errors import WorkerStartError
@@ -51,6 +51,7 @@ class Staffing:
         self._queue = queue
         self._slots: list[Slot] = []
         self._capacity = 0  # Of all the hosts together.
+        self._ranks: dict[tuple[str, str], LocalRanks] = {}
         self._set_aside: list[Host] = []
         self._unlaunched: set[int] = set()
         self._needs_filling = True
@@ -74,6 +75,8 @@ class Staffing:
 
     def add_host(self, host: Host) -> None:
         self.hosts[host.id], host.is_set_aside = host, False
+        if host.offer.gpus:  # Several hosts may run on one machine.
+            host.ranks = self._ranks.setdefault((host.offer.host, host.offer.gpus), host.ranks)
         self._capacity += host.offer.workers or 0
         self.consider(host)
 
@@ -173,7 +176,7 @@ class Staffing:
         self._fleet.remove(worker)
         self._unlaunched.discard(worker.id)
         del host.workers[worker.id]
-        heapq.heappush(host.free_ranks, worker.local_rank)
+        host.ranks.give_back(worker.local_rank)
         slot.worker = None
         self._vacate(slot)
         self.consider(host)
@@ -209,7 +212,7 @@ class Staffing:
     def _spawn(self, slot: Slot, host: Host, size: int) -> None:
         env, slot.env = slot.env or {}, None
         slot.restarts += 1
-        rank = heapq.heappop(host.free_ranks) if host.free_ranks else len(host.workers)
+        rank = host.ranks.take()
         slot.worker = worker = Worker(next(self._ids), slot, host, rank)
         self._fleet.workers[worker.id] = host.workers[worker.id] = worker
         self._unlaunched.add(worker.id)

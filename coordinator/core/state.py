@@ -19,27 +19,25 @@ from coordinator.core.placements.gangs import Gang
 from coordinator.core.placements.partial_runs import PartialRunState
 from coordinator.core.placements.shards import ShardRequest
 from coordinator.core.placements.steps import Moment, StepLoop, StepPlan, Training
+from coordinator.core.queries import Queries
 from coordinator.core.queue import ClosureQueue, Phase
 from coordinator.core.resources import Resources
 from coordinator.core.scheduler import Scheduler
 from coordinator.core.servers import Ask, Servers
 from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
-from coordinator.core.statistics import Statistics, snapshot
 from coordinator.core.timers import Timers
 from coordinator.core.watchdog import Watchdog
 from workers.wire.protocol.base import Failure, Payload
 from workers.wire.protocol.supervisor import Diagnose, DumpStack
 from workers.wire.protocol.worker import Signature
 
-_SETTLING = (Phase.WINDING_DOWN, Phase.DRAINING, Phase.CLOSING)
 
-
-class CoordinatorState:
+class CoordinatorState(Queries):
     """Owns every part of the core, and shows none of them.
 
-    Its methods are the commands and queries that the rest of the library may use. Messages come in
-    by `peers`. The runtime holds its lock around each call, and calls `advance` afterwards.
+    The methods here are the commands that the rest of the library may give. Messages come in by
+    `peers`. The runtime holds its lock around each call, and calls `advance` afterwards.
     """
 
     def __init__(
@@ -72,10 +70,9 @@ class CoordinatorState:
         self._datasets = Datasets()
         self._any_worker = AnyWorker(scheduler)
         self._held_back: dict[Closure, None] = {}  # Gang members that have ended before the rest.
-        self._open_runs: set[PartialRunState] = set()
+        self._open_runs = set()
         self._training = Training(settings.seed)
-        self._steps: StepLoop | None = None
-        self._checkpointer: object = None  # The save or restore whose turn it is.
+        self._steps = self._checkpointer = None
         self._fenced_generation = self._generation_fence = 0
 
     # Time
@@ -103,7 +100,7 @@ class CoordinatorState:
         if self._steps is not None:
             self._steps.advance()
         self._dispatcher.dispatch()
-        if self._queue.phase in _SETTLING:
+        if self.is_draining:
             self._drain()
         if self.effects.settled and self._servers.by_id:
             self._servers.release(self.effects.settled)
@@ -329,8 +326,8 @@ class CoordinatorState:
             self.close_steps()
             self._queue.close()
             self._staffing.resize(0)
-            # It allows one grace for closures, one for `per_worker` clean-up, and a silent host.
-            limit = 2 * self.settings.grace + self.settings.heartbeat_timeout
+            # It allows for closures, workers and servers to stop in turn, and for a silent host.
+            limit = 3 * self.settings.grace + self.settings.heartbeat_timeout
             self._timers.after(limit, self.abandon)
 
     def abandon(self) -> None:
@@ -357,130 +354,6 @@ class CoordinatorState:
             self._queue.manager_cancelled()
             self._queue.finish_draining()
         self.is_finished = True
-
-    # Queries. The properties read one value, so they need no lock.
-
-    @property
-    def phase(self) -> Phase:
-        return self._queue.phase
-
-    @property
-    def generation(self) -> int:
-        return self._queue.generation
-
-    @property
-    def error(self) -> Failure | None:
-        return self._queue.error
-
-    @property
-    def errors_reported(self) -> int:
-        return self._queue.totals.errors_reported
-
-    @property
-    def is_draining(self) -> bool:
-        """Whether an error or a cancel-all is still stopping closures."""
-        return self._queue.phase in _SETTLING
-
-    @property
-    def queued(self) -> int:
-        return self._backlog.count
-
-    @property
-    def inflight(self) -> int:
-        return self._queue.inflight
-
-    @property
-    def free_places(self) -> float:
-        return self._backlog.free_places
-
-    @property
-    def worker_count(self) -> int:
-        return len(self._fleet.workers)
-
-    @property
-    def has_idle_worker(self) -> bool:
-        return bool(self._fleet.idle)
-
-    @property
-    def target_workers(self) -> int | None:
-        return self._staffing.target
-
-    @property
-    def global_step(self) -> int:
-        return self._training.step
-
-    @property
-    def has_stepped(self) -> bool:
-        return self._training.has_stepped
-
-    @property
-    def is_applying(self) -> bool:
-        return self._steps is not None and self._steps.is_applying
-
-    @property
-    def has_partial_step(self) -> bool:
-        return self._training.has_partial_step
-
-    @property
-    def needs_restore(self) -> bool:
-        """Whether objects have been lost with a server, or a step has been applied in part."""
-        return bool(self._servers.lost_objects) or self._training.has_partial_step
-
-    @property
-    def is_held(self) -> bool:
-        return self._checkpointer is not None
-
-    @property
-    def has_open_partial_run(self) -> bool:
-        return bool(self._open_runs)
-
-    @property
-    def needs_hosts(self) -> bool:
-        return bool(self._backlog.count or self._servers.by_id)
-
-    def accepts(self, size: int) -> bool:
-        return self._queue.phase is Phase.ACCEPTING and self._backlog.has_room(size)
-
-    def is_done(self) -> bool:
-        return self._queue.phase is Phase.ACCEPTING and not (self.queued or self.inflight)
-
-    def is_launched(self) -> bool:
-        return self._staffing.is_launched
-
-    def planned_workers(self) -> int:
-        return self._staffing.size
-
-    def is_shared(self, handle: int, version: int) -> bool:
-        return self._resources.is_everywhere(handle, version)
-
-    def epoch(self, handle: int) -> int:
-        return self._datasets.by_handle[handle].epoch
-
-    def shard_count(self, handle: int) -> int:
-        return len(self._datasets.by_handle[handle].shards)
-
-    def has_read_all(self, handles: tuple[int, ...]) -> bool:
-        return self._datasets.has_ended(handles)
-
-    def statistics(self) -> Statistics:
-        return snapshot(
-            self._scheduler, self._servers, self._staffing.workers_lost, self.global_step
-        )
-
-    def process_ids(self) -> dict[str, int]:
-        """The ids of the live processes, by names such as "worker 0" and "server 1"."""
-        workers = {f"worker {each.slot.index}": id for id, each in self._fleet.workers.items()}
-        return workers | {f"server {each.index}": id for id, each in self._servers.by_id.items()}
-
-    def batch_of(self, peer: int) -> tuple[int, list[Closure]] | None:
-        """A worker's index, and the closures of its batch that have yet to finish."""
-        worker = self._fleet.workers.get(peer)
-        return None if worker is None else (worker.slot.index, worker.closures.copy())
-
-    def running(self) -> dict[int, Closure]:
-        """The closure that each busy worker is running, by the worker's index."""
-        workers = self._fleet.workers.values()
-        return {each.slot.index: each.closures[0] for each in workers if each.closures}
 
     def _attempts(self) -> list[Closure]:
         running = [each for worker in self._fleet.workers.values() for each in worker.closures]

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
+from workers.common import memfd
 from workers.wire.transport import handshake
 
 _TOKEN_BYTES = 32
@@ -27,7 +28,7 @@ class AdminSocket:
         name = f"coordinator-top-{os.getpid()}-{next(_opened)}-{os.urandom(8).hex()}"
         self._token = os.urandom(_TOKEN_BYTES)
         with ExitStack() as stack:
-            token_file = stack.enter_context(open(os.memfd_create(name), "wb", buffering=0))
+            token_file = stack.enter_context(open(memfd.create(name), "wb", buffering=0))
             self.listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             self.listener.bind(f"\0{name}")
             self.listener.listen()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from coordinator.extras import require
 from coordinator.runtime.loop import Runtime
+from workers.common import memfd
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -39,7 +40,7 @@ def _views(
     metrics: "MetricsTarget | None",
     top: bool,
 ) -> Iterator[View]:
-    if top and hasattr(os, "memfd_create"):  # macOS lacks it, as does conda-forge's Python.
+    if top and memfd.IS_AVAILABLE:
         from coordinator.observing.top import Top
 
         yield Top()

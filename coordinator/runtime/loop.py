@@ -68,6 +68,7 @@ class Runtime:
         self.has_own_thread = has_own_thread
         self.is_forked = False
         self.crash: BaseException | None = None
+        self.has_script_failed = False  # Whether an exception has ended the user's block.
         self._lock = threading.RLock()
         self._thread: int | None = None
         self._watchers = Watchers()
@@ -106,10 +107,12 @@ class Runtime:
             self.poller.wake()  # The loop may be asleep until a later deadline.
             return result
         outcome: Outcome[T] = Outcome()
-        self.poller.call_soon(partial(self._answer, outcome, partial(command, *args, **kwargs)))
-        if self._has_ended:
-            self.read(self.poller.run_pending)
-        return outcome.wait()
+        try:
+            return self._post(outcome, partial(command, *args, **kwargs))
+        except KeyboardInterrupt:
+            # The command may be waiting for the loop. It must not take effect later, by surprise.
+            self._post(Outcome(), lambda: None)
+            raise
 
     def send(self, command: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         if self.has_own_thread or self.is_on_loop:
@@ -248,6 +251,12 @@ class Runtime:
                 core.withdraw(closure)
                 self.poller.wake()
             raise
+
+    def _post(self, outcome: Outcome[T], command: Callable[[], T]) -> T:
+        self.poller.call_soon(partial(self._answer, outcome, command))
+        if self._has_ended:
+            self.read(self.poller.run_pending)
+        return outcome.wait()
 
     def _answer(self, outcome: Outcome[T], command: Callable[[], T]) -> None:
         outcome.capture(command)

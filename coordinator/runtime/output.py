@@ -1,5 +1,6 @@
 """What the user sees without asking: the workers' output, and a run that cannot go on."""
 
+import re
 import sys
 import warnings
 from contextlib import suppress
@@ -7,6 +8,7 @@ from contextlib import suppress
 from coordinator.core import Event
 from workers.wire.protocol.supervisor import Output
 
+_RETURN = re.compile(r"\r(?=.)")
 _STALLS = {
     "warning": "{text}",
     "no_workers": "{queued} closure(s) are waiting and there is no worker. They will fail if none "
@@ -18,10 +20,12 @@ _STALLS = {
 
 def show(output: Output) -> None:
     stream = sys.stderr if output.is_error else sys.stdout
+    label = f"[{output.label}] "
+    again = f"\r{label}"  # A progress bar goes back to the start of its line, over the label.
     lines = output.lines.decode(errors="replace").split("\n")[:-1]
     # If the stream is closed or missing, nobody is reading.
     with suppress(OSError, ValueError, AttributeError):
-        stream.write("".join(f"[{output.label}] {line}\n" for line in lines))
+        stream.write("".join(f"{label}{_RETURN.sub(again, line)}\n" for line in lines))
         stream.flush()
 
 

@@ -1,4 +1,5 @@
 # A run on plain Kubernetes. The pods start in any order, and all end when the chief does.
+# A pod that fails is replaced. One that is preempted or evicted does not use up `backoffLimit`.
 #   kubectl apply -f deploy/kubernetes/common.yaml -f deploy/kubernetes/jobs.yaml
 apiVersion: v1
 kind: Service
@@ -11,12 +12,14 @@ apiVersion: batch/v1
 kind: Job
 metadata: {name: digits-chief}
 spec:
-  backoffLimit: 6  # restarted, it resumes from its last checkpoint
+  backoffLimit: 6  # A replacement resumes from the last checkpoint.
+  podFailurePolicy:
+    rules: [{action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}]
   template:
     metadata:
       labels: {app: digits, role: chief}
     spec:
-      restartPolicy: OnFailure
+      restartPolicy: Never
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
@@ -43,17 +46,19 @@ kind: Job
 metadata: {name: digits-server}
 spec:
   backoffLimit: 6
+  podFailurePolicy:
+    rules: [{action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}]
   template:
     metadata:
       labels: {app: digits, role: server}
     spec:
-      restartPolicy: OnFailure
+      restartPolicy: Never
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: server
           image: closure-coordinator:0.1.0
-          command: [coordinator, server, --ready-file=/tmp/ready]
+          command: [coordinator, server, --until-success, --ready-file=/tmp/ready]
           env:
             - {name: COORDINATOR_ADDRESS, value: "digits-chief:7070"}
             - {name: COORDINATOR_TOKEN_FILE, value: /secrets/token}
@@ -73,17 +78,19 @@ spec:
   parallelism: 2
   completions: 2
   backoffLimit: 20
+  podFailurePolicy:
+    rules: [{action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}]
   template:
     metadata:
       labels: {app: digits, role: worker}
     spec:
-      restartPolicy: OnFailure
+      restartPolicy: Never
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: worker
           image: closure-coordinator:0.1.0
-          command: [coordinator, worker, --workers=2, --no-servers, --ready-file=/tmp/ready]
+          command: [coordinator, worker, --until-success, --workers=2, --no-servers, --ready-file=/tmp/ready]
           env:
             - {name: COORDINATOR_ADDRESS, value: "digits-chief:7070"}
             - {name: COORDINATOR_TOKEN_FILE, value: /secrets/token}

@@ -1,5 +1,6 @@
 # The same run under Kubeflow's training operator, whose TF_CONFIG says where the chief is.
-# The operator insists on the container's name; TensorFlow is not used.
+# The operator insists on the container's name; TensorFlow is not used. Istio's sidecar is turned
+# off, because it would block the free ports that servers take.
 #   kubectl apply -f deploy/kubernetes/common.yaml -f deploy/kubernetes/tfjob.yaml
 apiVersion: kubeflow.org/v1
 kind: TFJob
@@ -12,6 +13,7 @@ spec:
       restartPolicy: OnFailure
       template:
         metadata:
+          annotations: {sidecar.istio.io/inject: "false"}
           labels: {app: digits, role: chief}
         spec:
           automountServiceAccountToken: false
@@ -38,6 +40,7 @@ spec:
       restartPolicy: OnFailure
       template:
         metadata:
+          annotations: {sidecar.istio.io/inject: "false"}
           labels: {app: digits, role: server}
         spec:
           automountServiceAccountToken: false
@@ -45,7 +48,7 @@ spec:
           containers:
             - name: tensorflow
               image: closure-coordinator:0.1.0
-              command: [coordinator, server, --ready-file=/tmp/ready]
+              command: [coordinator, server, --until-success, --ready-file=/tmp/ready]
               env:
                 - {name: COORDINATOR_TOKEN_FILE, value: /secrets/token}
               readinessProbe: {exec: {command: [test, -e, /tmp/ready]}, periodSeconds: 5}
@@ -61,6 +64,7 @@ spec:
       restartPolicy: OnFailure
       template:
         metadata:
+          annotations: {sidecar.istio.io/inject: "false"}
           labels: {app: digits, role: worker}
         spec:
           automountServiceAccountToken: false
@@ -68,7 +72,7 @@ spec:
           containers:
             - name: tensorflow
               image: closure-coordinator:0.1.0
-              command: [coordinator, worker, --workers=2, --ready-file=/tmp/ready]
+              command: [coordinator, worker, --until-success, --workers=2, --ready-file=/tmp/ready]
               env:
                 - {name: COORDINATOR_TOKEN_FILE, value: /secrets/token}
               readinessProbe: {exec: {command: [test, -e, /tmp/ready]}, periodSeconds: 5}

@@ -14,6 +14,7 @@ metadata: {name: digits}
 spec:
   entrypoint: python -m deploy.train /checkpoints/digits --ray
   shutdownAfterJobFinishes: true
+  backoffLimit: 6  # After a lost head or a failed script, a new cluster resumes the run.
   rayClusterSpec:
     rayVersion: "2.61.0"
     headGroupSpec:

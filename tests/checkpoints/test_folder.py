@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 from datetime import UTC, datetime
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -172,8 +171,8 @@ def test_a_damaged_checkpoint_is_given_up_before_an_older_good_one(tmp_path):
 def test_a_newer_format_is_refused_rather_than_skipped_and_is_never_deleted(tmp_path):
     folder = Folder(tmp_path, keep=2)
     save(folder, 1, 2)
-    edit_manifest(tmp_path / "ckpt-2", lambda manifest: manifest.update(format=2))
-    with pytest.raises(CheckpointError, match=r"ckpt-2.*format 2.*upgrade"):
+    edit_manifest(tmp_path / "ckpt-2", lambda manifest: manifest.update(format=3))
+    with pytest.raises(CheckpointError, match=r"ckpt-2.*format 3.*upgrade"):
         folder.load()
     save(folder, 3, 4, 5)
     assert (tmp_path / "ckpt-2" / DATA).exists()
@@ -303,10 +302,10 @@ def test_a_reader_follows_a_run_that_deletes_what_it_is_reading(tmp_path, monkey
     writer = Folder(tmp_path, keep=1)
     save(writer, 1)
 
-    def read(self, directory, name):
+    def open_late(self, directory, name, mode, plain=Disk.open):
         if (directory, name) == ("ckpt-1", DATA):
             save(writer, 2)
-        return Path(self.location, directory, name).read_bytes()
+        return plain(self, directory, name, mode)
 
-    monkeypatch.setattr(Disk, "read", read)
+    monkeypatch.setattr(Disk, "open", open_late)
     assert loaded_step(Folder(tmp_path)) == 2

@@ -34,7 +34,7 @@ def test_as_few_of_the_oldest_as_need_be_make_room(folder):
 def test_room_can_be_made_when_not_one_byte_is_free(folder, small_disk):
     save(folder, 1, 2, size=THREE_FIT)
     (small_disk / "ballast").write_bytes(bytes(shutil.disk_usage(small_disk).free))
-    save(folder, 3, size=THREE_FIT)
+    save(folder, 3, size=THREE_FIT - 8192)  # Its manifest is written twice over.
     assert steps(folder) == [2, 3]
     assert (small_disk / "ballast").exists()
 

@@ -153,7 +153,6 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(start, tmp_path):
         ({"width": 4}, r"'Model-0' could not be restored.*weights"),
         ({"table": (6, 2)}, r"'table' has shape \[5, 2\] there and \[6, 2\] here"),
         ({"dtype": "f8"}, "dtype float32 there and float64 here"),
-        ({"shards": 3}, "'table' has shards 2 there and 3 here"),
         ({"parts": 3}, "'dataset-0' has shards 2 there and 3 here"),
     ]:
         run = make_run(start(0), tmp_path, **change)

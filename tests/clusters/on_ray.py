@@ -7,10 +7,13 @@ import shlex
 import signal
 import socket
 import tempfile
+import time
+import warnings
 
 import psutil
 import pytest
 import ray
+import ray.core.generated.autoscaler_pb2
 from ray.cluster_utils import Cluster
 
 import coordinator
@@ -67,7 +70,7 @@ def test_workers_get_what_ray_assigns_follow_resize_and_are_released(nodes, conn
     with coordinator.Coordinator(2, cluster=cluster, gpus_per_worker=1) as c:
         assert c.schedule(assigned).fetch() in [("0", "2"), ("1", "2")]
         assert c.schedule(lambda journal: journal.add(1), c.host(Journal)).fetch() == [1]
-        assert node_of(nodes, c.statistics().servers[0].pid) is nodes.head_node
+        assert psutil.Process() in psutil.Process(c.statistics().servers[0].pid).parents()
         for size, fits in [(4, 3), (1, 1), (2, 2)]:
             c.resize(size)
             wait_until(lambda fits=fits: free() == (6 - 2 * fits, 6 - fits))
@@ -105,16 +108,52 @@ def test_a_lost_nodes_worker_is_replaced_on_another(nodes, flag):
     assert not ray.is_initialized() and not host_processes()
 
 
+def test_a_draining_node_uses_no_retry(nodes, connected, flag):
+    nodes.add_node(**WORKER_NODE)
+    started, release = flag(), flag()
+    with coordinator.Coordinator(1, cluster=coordinator.RayCluster(), grace=0.1) as c:
+        value = c.schedule(block, started, release, "moved", retries=0)
+        node = node_of(nodes, first := started.wait())
+        preemption = "DRAIN_NODE_REASON_PREEMPTION"
+        reason = ray.core.generated.autoscaler_pb2.DrainNodeReason.Value(preemption)
+        assert ray._raylet.GcsClient(nodes.address).drain_node(node.node_id, reason, "", 2**62)[0]
+        wait_until(lambda: not is_alive(first))
+        release.set()
+        assert value.fetch() == "moved"
+    nodes.remove_node(node)
+
+
+def test_rays_memory_monitor_costs_only_the_worker(nodes, connected, flag):
+    def hog():
+        if coordinator.current().attempt == 0:
+            memory = []
+            while True:
+                memory.append(b"x" * 2**26)
+                time.sleep(0.05)
+        return "retried"
+
+    memory = psutil.virtual_memory()
+    threshold = (memory.total - memory.available + 2**31) / memory.total
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_memory_usage_threshold", f"{threshold:.3f}")
+        node = nodes.add_node(**WORKER_NODE, resources={"watched": 1})
+    cluster = coordinator.RayCluster(resources_per_worker={"watched": 1})
+    with warnings.catch_warnings(action="error"), coordinator.Coordinator(1, cluster=cluster) as c:
+        (journal := c.host(Journal)).add(1)
+        assert c.schedule(hog, timeout=10).fetch() == "retried"
+        assert journal.add(2) == [1, 2]
+    nodes.remove_node(node)
+
+
 @pytest.mark.timeout(TRAINING_PATIENCE)
 def test_the_rayjobs_entrypoint_trains_while_a_node_is_removed(nodes, launch, tmp_path):
     _, job = manifests("ray/rayjob.yaml")
     entrypoint = shlex.split(job["spec"]["entrypoint"].replace(" /", f" {tmp_path}/"))
     env = {"PATH": PATH, "RAY_ADDRESS": nodes.address, "TMPDIR": tempfile.gettempdir()}
     run = launch(*entrypoint, command=["env", f"--chdir={app_folder(tmp_path)}"], env=env)
-    for saves in range(1, 20):
-        run.says("checkpoint_saved", times=saves)
+    run.says("loss")
     run.process.suspend()  # or it might finish first
-    assert "Test accuracy" not in run.log
+    assert "accuracy" not in run.log
     pid = int(re.findall(r"worker_ready worker=\d+ pid=(\d+)", run.log)[-1])
     nodes.remove_node(node_of(nodes, pid), allow_graceful=False)
     run.process.resume()

@@ -2,8 +2,10 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -66,24 +68,51 @@ def test_the_policy_covers_every_pod_and_the_service_finds_the_chief():
 
 
 class Pod:
-    """A container's command, environment and probe, with its paths in a folder of its own."""
+    """A container's command, environment and probe, with its paths in a folder of its own.
 
-    def __init__(self, launch, template, root, hosts, env):
-        (container,) = template["spec"]["containers"]
+    The command is the first process of its own namespace, as in a container.
+    """
+
+    def __init__(self, launch, holder, root, hosts, env):
+        self._holder, spec = holder, holder["template"]["spec"]
+        (container,) = spec["containers"]
         self._root, self._probe = app_folder(root), container["readinessProbe"]
         (root / "tmp").mkdir()
-        volumes = {volume["name"]: volume for volume in template["spec"]["volumes"]}
+        volumes = {volume["name"]: volume for volume in spec["volumes"]}
         for mount in container["volumeMounts"]:
             os.mkdir(path := self._local(mount["mountPath"]))
             if "secret" in volumes[mount["name"]]:
                 (root / path / "token").write_text(f"{TOKEN}\n")
         env = env | {each["name"]: self._local(each["value"]) for each in container["env"]}
         with_names = f'mount --bind {hosts} /etc/hosts && cd {root} && exec "$@"'
-        self.host = launch(
+        unshare = ["unshare", "--pid", "--mount-proc", "--kill-child"]
+        self._start = partial(
+            launch,
             *map(self._local, container["command"]),
-            command=["unshare", "--mount", "sh", "-c", with_names, "pod"],
+            command=[*unshare, "sh", "-c", with_names, "pod"],
             env=env | {"PATH": PATH},
         )
+        self.runs = [self._start()]
+
+    @property
+    def log(self):
+        return "".join(run.log for run in self.runs)
+
+    @property
+    def codes(self):
+        return [run.process.poll() for run in self.runs]
+
+    def reconcile(self):
+        """Do as a Job's or a TFJob's controller does. Returns whether the pod is complete."""
+        if self.codes[-1] not in (None, 0):
+            is_job = self._holder["template"]["spec"].get("restartPolicy") is not None
+            assert is_job or self._holder["restartPolicy"] == "OnFailure"
+            assert len(self.runs) <= self._holder.get("backoffLimit", 6), self.log
+            self.runs.append(self._start())
+        return self.codes[-1] == 0
+
+    def signal(self, number):
+        self.runs[-1].family[1].send_signal(number)
 
     def is_ready(self):
         if "exec" in self._probe:
@@ -96,11 +125,11 @@ class Pod:
 
 
 @pytest.mark.parametrize("name", ["kubernetes/jobs.yaml", "kubernetes/tfjob.yaml"])
-def test_the_pods_commands_train_as_local_processes(own_network, launch, tmp_path, name):
+def test_the_pods_come_back_from_preemptions_and_an_error(own_network, launch, tmp_path, name):
     pytest.importorskip("yaml")
     (hosts := tmp_path / "hosts").write_text("127.0.0.1 localhost digits-chief digits-chief-0\n")
     replicas = [
-        (pod["metadata"]["labels"]["role"].replace("server", "ps"), index, pod)
+        (pod["metadata"]["labels"]["role"].replace("server", "ps"), index, holder)
         for holder, pod in templates(manifests(name))
         for index in range(holder.get("parallelism") or holder.get("replicas") or 1)
     ]
@@ -108,20 +137,42 @@ def test_the_pods_commands_train_as_local_processes(own_network, launch, tmp_pat
     for job, index, _ in replicas:
         cluster[job].append(f"digits-{job}-{index}:2222")
 
-    def run(job, index, pod):
+    def run(job, index, holder):
         config = json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})
         env = {"TF_CONFIG": config} if "tfjob" in name else {}
-        return Pod(launch, pod, tmp_path / f"{job}-{index}", hosts, env)
+        pods.append(Pod(launch, holder, tmp_path / f"{job}-{index}", hosts, env))
+        return pods[-1]
+
+    def control(until):
+        wait_until(lambda: [pod.reconcile() for pod in pods] and until())
+
+    def go_on_then(victim, number):
+        """Let the chief log one more step, and hold it there while the signal is sent."""
+        logged = chief.log.count("loss")
+        control(lambda: chief.log.count("loss") > logged)
+        chief.signal(signal.SIGSTOP)
+        runs = len(victim.runs)
+        victim.signal(number)
+        chief.signal(signal.SIGCONT)
+        control(lambda: len(victim.runs) > runs)
 
     # The server comes last: nothing can be trained without it, so every probe gets its turn.
-    chief, server, *workers = replicas
-    pods = [run(*each) for each in workers]
+    pods = []
+    worker, _ = [run(*each) for each in replicas[2:]]
     assert not any(pod.is_ready() for pod in pods)
-    pods.append(run(*chief))
+    chief = run(*replicas[0])
     wait_until(lambda: all(pod.is_ready() for pod in pods))
-    pods.append(run(*server))
-    assert [pod.host.wait(TRAINING_PATIENCE) for pod in pods] == [0, 0, 0, 0]
-    assert_trained(pods[2].host.log)
+    server = run(*replicas[1])
+
+    go_on_then(chief, signal.SIGTERM)
+    go_on_then(chief, signal.SIGINT)  # The script raises KeyboardInterrupt.
+    go_on_then(worker, signal.SIGTERM)
+    go_on_then(server, signal.SIGKILL)
+    control(lambda: all(pod.codes[-1] == 0 for pod in pods))
+    assert chief.codes[0] == worker.codes[0] == 128 + signal.SIGTERM
+    assert [len(pod.runs) for pod in pods] == [2, 1, 3, 2]
+    assert "checkpoint_restored" in chief.runs[1].log
+    assert_trained(chief.log)
 
 
 SLURM_CONF = """\
@@ -129,6 +180,7 @@ ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
 AuthType=auth/none
 CredType=cred/none
+AuthInfo=cred_expire=5
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 ProctrackType=proctrack/linuxproc
 MailProg=/bin/true
@@ -144,7 +196,9 @@ PartitionName=p Nodes=n1 Default=YES
 """
 
 
-def test_the_sbatch_script_trains_on_a_real_slurm(own_network, launch, tmp_path_factory):
+def test_a_signalled_slurm_job_is_requeued_and_ends_with_the_same_weights(
+    own_network, launch, tmp_path_factory
+):
     if not shutil.which("slurmctld"):
         pytest.skip("needs the packages of .ci/system-packages")
     # slurmd resolves nothing, not even a number, while 127.0.0.1 is the only address.
@@ -157,11 +211,21 @@ def test_the_sbatch_script_trains_on_a_real_slurm(own_network, launch, tmp_path_
     script = DEPLOY / "slurm/train.sbatch"
     wait_until(lambda: launch("-ho", "%t", command=["sinfo"], env=env).output() == "idle\n")
 
-    job = launch("--wait", f"--chdir={folder}", "-o", "out", script, command=["sbatch"], env=env)
-    code = job.wait(TRAINING_PATIENCE)
-    assert_trained(output := (folder / "out").read_text())
-    assert code == 0
-    assert output.count("joined the coordinator at 127.0.0.1:20001") == 2
+    def slurm(command, *arguments):
+        return launch(*arguments, command=[command], env=env).output()
+
+    (out := folder / "out").touch()
+    slurm("sbatch", f"--chdir={folder}", "-o", "out", script)
+    wait_until(lambda: "loss" in out.read_text())
+    slurm("scancel", "--batch", "--signal=USR1", "1")  # This is what comes before the time limit.
+    wait_until(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", "1"))
+    assert "checkpoint_saved" in (first := out.read_text()).partition("loss")[2]
+    assert "accuracy" not in first
+    slurm("scontrol", "update", "job=1", "StartTime=now")
+    wait_until(lambda: "checkpoint_restored" in out.read_text())
+    wait_until(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", "1"))
+    assert_trained(output := out.read_text())
+    assert output.count("joined the coordinator at 127.0.0.1:20001") == 4
 
 
 def test_the_manuals_certificate_works(start, launch, tmp_path):

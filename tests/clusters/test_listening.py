@@ -304,3 +304,29 @@ def test_sigterm_ends_a_host_that_is_still_calling(launch, port):
     lonely.says("waiting")
     lonely.process.terminate()
     assert lonely.wait() == 0
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_until_success_makes_sigterm_a_failure(start, launch, port, is_joined):
+    if is_joined:
+        start(cluster=coordinator.ListeningCluster(f"127.0.0.1:{port}", token=TOKEN))
+    host = launch("worker", f"--connect=127.0.0.1:{port}", "--workers=1", "--until-success")
+    host.says("joined" if is_joined else "waiting")
+    host.process.terminate()
+    assert host.wait() == 128 + signal.SIGTERM
+
+
+@pytest.mark.parametrize("error", [ValueError(), SystemExit(143), KeyboardInterrupt()])
+def test_until_success_has_a_host_wait_for_a_script_that_failed(launch, port, error):
+    def run_script(ending, workers):
+        cluster = coordinator.ListeningCluster(f"127.0.0.1:{port}", token=TOKEN)
+        with suppress(type(ending)), coordinator.Coordinator(cluster=cluster) as c:
+            ready_workers(c, workers)
+            raise ending
+
+    command = "worker", f"--connect=127.0.0.1:{port}", "--workers=1"
+    plain, waiting = launch(*command), launch(*command, "--until-success")
+    run_script(error, workers=2)
+    assert plain.wait() == 0
+    run_script(SystemExit(0), workers=1)
+    assert waiting.wait() == 0 and "saw the script fail" in waiting.log

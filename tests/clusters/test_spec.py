@@ -33,6 +33,11 @@ def test_tasks_may_be_a_map_with_gaps_and_an_index_a_string(read):
     assert (spec.task, list(spec.jobs["worker"])) == ("worker", [2, 10])
 
 
+def test_the_chief_may_be_called_master(read):
+    spec = read({"master": ["a:1"], "worker": ["b:1"]}, task={"type": "master", "index": 0})
+    assert (spec.coordinator, spec.task) == (("a", 1), "chief")
+
+
 def test_an_evaluator_need_not_be_in_the_cluster_and_ps_is_optional(read):
     assert read({"chief": ["a:1"], "worker": ["b:1"]}, task={"type": "evaluator"}).task
 

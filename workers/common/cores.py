@@ -1,14 +1,37 @@
 """Sharing a host's cores, so that n workers do not each start a thread for every one."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 
 _LIBRARIES = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR")
 _CAPS = (*(f"{library}_NUM_THREADS" for library in _LIBRARIES), "VECLIB_MAXIMUM_THREADS")
+_VERSION_1 = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, or fewer if a container limits its CPU time."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *cgroup_limits(Path("/"))])
+
+
+def cgroup_limits(root: Path) -> Iterator[int]:
+    """The CPU quota of each cgroup that this process is in, and of their parents, rounded up."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            # Only version 1 names its controllers. It mounts each one separately.
+            mount, files = ("cpu", _VERSION_1) if controllers else ("", ("cpu.max",))
+            for group in (own := Path(path.lstrip("/")), *own.parents):
+                folder = root / "sys/fs/cgroup" / mount / group
+                with suppress(OSError):  # A container sees its own group as the root.
+                    quota, period = " ".join((folder / each).read_text() for each in files).split()
+                    if quota.isdecimal():
+                        yield math.ceil(int(quota) / int(period))
 
 
 def thread_caps(users_env: Mapping[str, str], workers: int, threads: int | None) -> dict[str, str]:

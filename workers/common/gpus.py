@@ -2,18 +2,19 @@
 
 import glob
 import math
+import os
 import sys
 from collections.abc import Mapping
+from itertools import takewhile
 
 from workers.common.errors import WorkerStartError
 
+_CUDA, _HIP, _ROCR = (f"{layer}_VISIBLE_DEVICES" for layer in ("CUDA", "HIP", "ROCR"))
+
 
 def assign(env: Mapping[str, str], per_worker: float, local_rank: int) -> dict[str, str]:
-    """The variables for the host's `local_rank`-th worker. Those with a fraction share a device."""
-    if (visible := env.get("CUDA_VISIBLE_DEVICES")) is not None:
-        devices = [device.strip() for device in visible.split(",") if device.strip()]
-    else:
-        devices = [str(index) for index, _ in enumerate(glob.glob("/dev/nvidia[0-9]*"))]
+    """The variables for the `local_rank`-th worker. Those with a fraction share a device."""
+    variables, devices = _visible(env)
     count = math.ceil(per_worker)
     first = (
         local_rank // math.floor(1 / per_worker + 1e-9)
@@ -25,11 +26,46 @@ def assign(env: Mapping[str, str], per_worker: float, local_rank: int) -> dict[s
             f"{local_rank + 1} worker(s) with gpus_per_worker={per_worker:g} need {first + count} "
             f"GPU(s), and this host has {len(devices)}. Use fewer workers, or a smaller fraction."
         )
-    assigned = {"CUDA_VISIBLE_DEVICES": ",".join(devices[first : first + count])}
+    assigned = dict.fromkeys(variables, ",".join(devices[first : first + count]))
     if 0 < per_worker < 1 and "XLA_PYTHON_CLIENT_PREALLOCATE" not in env:
         # Otherwise JAX takes most of the GPU's memory.
         assigned["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     return assigned
+
+
+def identify(env: Mapping[str, str]) -> str:
+    """Text that two processes on one machine have in common only if they see the same GPUs.
+
+    The variables are not enough. Slurm can give each task other devices, all numbered from 0.
+    """
+    return ascii(
+        [[env.get(name) for name in (_CUDA, _HIP, _ROCR)], _open_to_us("/dev/dri/*"), _nvidia()]
+    )
+
+
+def _visible(env: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """The variables that choose a device here, and the values that they may take."""
+    if variables := [name for name in (_HIP, _CUDA) if name in env]:  # AMD's takes precedence.
+        return variables, _listed(env[variables[0]])
+    if _ROCR in env:  # It acts below HIP, which numbers what it leaves from 0.
+        return [_HIP], [str(index) for index, _ in enumerate(_listed(env[_ROCR]))]
+    return [_CUDA], [str(index) for index, _ in enumerate(_nvidia())]
+
+
+def _listed(text: str) -> list[str]:
+    """As for the drivers, the list ends at its first entry that is no device, such as -1."""
+    entries = (entry.strip() for entry in text.split(","))
+    return list(
+        takewhile(lambda each: each.isdecimal() or each.startswith(("GPU-", "MIG-")), entries)
+    )
+
+
+def _nvidia() -> list[str]:
+    return _open_to_us("/dev/nvidia[0-9]*")
+
+
+def _open_to_us(pattern: str) -> list[str]:
+    return sorted(path for path in glob.glob(pattern) if os.access(path, os.R_OK))
 
 
 def is_poisoned() -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from workers.process.progress import ProgressBuffer
 from workers.process.system import REAL, System
+from workers.wire.protocol.base import Payload
 from workers.wire.transport.link import Link
 from workers.wire.transport.network import Network
 
@@ -21,6 +22,8 @@ class SpawnArguments:
     to_supervisor: socket.socket
     to_coordinator: socket.socket | None  # With None, the process dials the coordinator.
     system: System = REAL
+    server_setup: Payload | None = None
+    log_level: int = 0  # The level of the script's root logger, or 0 if that has no handler.
 
     def coordinator_links(self) -> Sequence[Link]:
         if self.to_coordinator is not None:

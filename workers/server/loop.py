@@ -11,9 +11,10 @@ from typing import cast
 
 from workers.common.queues import InterruptSafeQueue
 from workers.process.arguments import SpawnArguments
+from workers.process.inheritance import log_to_stderr
 from workers.process.uplink import Uplink
 from workers.server.objects import Objects
-from workers.wire.protocol.base import Message, Reply, Request
+from workers.wire.protocol.base import Message, Reply, Request, Stop
 from workers.wire.protocol.server import Fence, Fenced, Listening, Received, Settled
 from workers.wire.transport.link import Link
 from workers.wire.transport.poller import Connection
@@ -42,6 +43,8 @@ class Server:
 
     def serve(self) -> None:
         poller, waiting = self._poller, self._waiting
+        self._objects.set_up(self._arguments.server_setup)
+        log_to_stderr(self._arguments.log_level)
         while self._coordinator.is_open:
             if waiting:
                 for _ in range(MAX_READS):
@@ -56,6 +59,7 @@ class Server:
         if self._slow is not None:
             self._slow.put(None)
         poller.close()
+        self._objects.close()
 
     def _answer_next(self) -> None:
         request, send = self._waiting.popleft()
@@ -92,6 +96,9 @@ class Server:
                 self._objects.ledger.release(closures)
             case Fence():
                 self._fence(message)
+            case Stop():
+                self._waiting.clear()
+                self._coordinator.close()
 
     def _fence(self, fence: Fence) -> None:
         self._objects.ledger.fence(fence)

@@ -9,7 +9,7 @@ from workers.common.hosted import notices
 from workers.server.ledger import Answer, Ledger
 from workers.server.rounds import Rounds
 from workers.server.transfers import Slow, Transfers, build
-from workers.wire.protocol.base import Failure, Reply, Request
+from workers.wire.protocol.base import Failure, Payload, Reply, Request
 from workers.wire.protocol.server import (
     ApplyStep,
     Create,
@@ -37,12 +37,27 @@ class Objects:
         self._objects: dict[int, Any] = {}
         self._transfers = Transfers(self._find, self._replace)
         self._rounds = Rounds(self._find)
+        self._setup_failure: Failure | None = None
+
+    def set_up(self, setup: Payload | None) -> None:
+        """Run `server_setup`. If that fails, its error is the answer to every request."""
+        try:
+            if setup is not None:
+                unpack(setup)()
+        except BaseException as error:
+            self._setup_failure = failures.capture(error, "Raised in `server_setup`.")
+
+    def close(self) -> None:
+        """Drop the objects, so that they can clean up while every module is still whole."""
+        self._objects.clear()
 
     def answer(self, request: Request) -> Reply | Slow:
         """A reply with neither value nor failure means that the write was fenced off.
 
         The work of a `Slow` gives the reply.
         """
+        if self._setup_failure is not None:
+            return _reply(request, self._setup_failure)
         try:
             if isinstance(request, Invoke):
                 reply = self._invoke(request)

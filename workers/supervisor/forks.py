@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 from workers.common import gpus, limits, process_tree
 from workers.common.cores import thread_caps
 from workers.common.handles import this_thread
+from workers.process import inheritance
 from workers.process.arguments import SpawnArguments
 from workers.server.loop import Server
 from workers.supervisor.loop import Supervisor
@@ -75,6 +76,7 @@ class Forks:
         signal.set_wakeup_fd(poller.wake_up_socket.fileno(), warn_on_full_buffer=False)
 
     def configure(self, config: Configure, workers: int) -> str | None:
+        inheritance.inherit(config.inheritance)
         self._users_env = {**os.environ, **config.env}
         os.environ.update(
             config.env | thread_caps(self._users_env, workers, config.threads_per_worker)
@@ -190,7 +192,6 @@ class Forks:
     def _live(
         self, arguments: SpawnArguments, spawn: Spawn, process: _Process, supervisor: int, mask: Any
     ) -> NoReturn:
-        code = 1
         try:
             gc.freeze()  # Otherwise our first collection would copy the supervisor's pages.
             os.setpgid(0, 0)
@@ -208,6 +209,7 @@ class Forks:
                 for pipe in other.pipes:
                     os.close(pipe.fd)
             _redirect_output(process)
+            inheritance.begin(spawn.label)
             os.environ.update(self._environment(spawn))
             if (config := self._supervisor.config).defers_preload:
                 for module in config.preload:
@@ -217,14 +219,14 @@ class Forks:
                 Server(arguments).serve()
             else:
                 _work(Worker(arguments))
-            code = 0
+            inheritance.end()
         except BaseException:
             traceback.print_exc()
         finally:
             with suppress(Exception):
                 sys.stdout.flush()
                 sys.stderr.flush()
-            os._exit(code)
+            os._exit(1)
 
 
 def _post(poller: Poller, job: Callable[[], object], *_: object) -> None:

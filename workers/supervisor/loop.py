@@ -1,6 +1,7 @@
 """A supervisor's life. It runs no closure, so it can always report on the workers that do."""
 
 import math
+import os
 import shutil
 import socket
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from workers.common import limits
+from workers.common import gpus, limits
 from workers.common.clock import AwakeClock
 from workers.process.arguments import SpawnArguments
 from workers.process.progress import ProgressBuffer, call_id
@@ -205,6 +206,8 @@ class Supervisor:
         except Exception as error:
             offer.failure = failures.capture(error, "Raised while importing `preload`.")
         offer.servers = self._servers()
+        if config.gpus_per_worker:
+            offer.gpus = gpus.identify({**os.environ, **config.env})
         self.uplink.send(offer)
         if self._is_leaving:
             self.uplink.send(Leaving())
@@ -232,6 +235,8 @@ class Supervisor:
             theirs,
             near,
             self._system,
+            self.config.server_setup,
+            self.config.inheritance.log_level,
         )
         connection: Connection = self.poller.attach(
             Link(ours), lambda ask: self._send_value(connection, ask), lambda: None

@@ -55,8 +55,9 @@ class Host:
     log: Callable[[str], object]
     ready_file: Path | None = None
     label: str = ""
+    until_success: bool = False  # If so, it exits with 0 only once the script has ended well.
     _supervisor: int | None = field(default=None, init=False)
-    _is_leaving: bool = field(default=False, init=False)
+    _signal: int = field(default=0, init=False)  # This is the one that has told it to leave.
     _ticket: bytes = field(default=b"", init=False)  # This is the ticket of the latest session.
 
     def serve(self) -> None:
@@ -71,16 +72,25 @@ class Host:
             self.log(f"joined the coordinator at {self.coordinator}")
             with keep_alive.socket:
                 goodbye = self._run_session(keep_alive, welcome)
-            if goodbye is not None and goodbye.problem and not self._is_leaving:
+            if goodbye is not None and goodbye.problem and not self._signal:
                 raise CannotServe(goodbye.problem)
-            if goodbye is not None or self._is_leaving:
+            if goodbye is not None and self._is_final(goodbye):
                 return
-            self.log("lost the coordinator, and stopped everything here; calling again")
+            if self._signal:
+                self._exit()
+            what = "lost the coordinator" if goodbye is None else "saw the script fail"
+            self.log(f"{what}, and stopped everything here; calling again")
+
+    def _is_final(self, goodbye: Goodbye) -> bool:
+        return not (self.until_success and goodbye.has_script_failed)
+
+    def _exit(self) -> NoReturn:
+        raise SystemExit(128 + self._signal if self.until_success else 0)
 
     def _leave(self, number: int) -> None:
-        self._is_leaving = True
+        self._signal = number
         if self._supervisor is None:
-            raise SystemExit(0)
+            self._exit()
         with suppress(ProcessLookupError):
             os.kill(self._supervisor, number)
 
@@ -92,8 +102,11 @@ class Host:
                 keep_alive, answer = self._dial(join)
                 if isinstance(answer, Welcome):
                     return keep_alive, answer
-                # With no problem, the run has only just ended.
-                raise handshake.Refused(answer.problem) if answer.problem else SystemExit(0)
+                if answer.problem:
+                    raise handshake.Refused(answer.problem)
+                if self._is_final(answer):  # The run has only just ended.
+                    raise SystemExit(0)
+                cause: object = "its script has failed"
             except handshake.Refused as error:
                 raise CannotServe(f"cannot join {self.coordinator}: {error}") from None
             except OSError as error:
@@ -161,7 +174,7 @@ class Host:
                     parent_pipe in select.select([keep_alive.socket, parent_pipe], [], [])[0]
                 )
                 try:
-                    keep_alive.allow(0 if self._is_leaving and has_ended else handshake.SECONDS)
+                    keep_alive.allow(0 if self._signal and has_ended else handshake.SECONDS)
                     return admission.receive(keep_alive, Goodbye)
                 except OSError as error:
                     # The other cause would be a long silence.

@@ -4,7 +4,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from pickle import dumps, loads
+from pickle import PicklingError, dumps, loads
 from types import CoroutineType
 from typing import Any, TypeVar
 
@@ -15,8 +15,8 @@ from workers.process.interrupts import InterruptGuard
 from workers.process.progress import call_id
 from workers.wire.protocol.base import Failure, Payload
 from workers.wire.protocol.worker import BatchResult, Ending, Reading, RunBatch, Start, StepRank
-from workers.wire.serialization import failures
-from workers.wire.serialization.functions import WHOLE, load_code, with_changes
+from workers.wire.serialization import failures, script
+from workers.wire.serialization.functions import WHOLE, use_code, with_changes
 from workers.wire.serialization.payloads import Buffers, pack, unpack
 from workers.worker.attempts import Attempts, inherited
 from workers.worker.link import CoordinatorLink
@@ -87,7 +87,7 @@ class BatchRunner:
             try:
                 if function != key:
                     key, code = function, batch.functions[function]
-                    base, names = (None, ()) if code == WHOLE else load_code(code)
+                    base, names = (None, ()) if code == WHOLE else use_code(code)
                 args, kwargs, extra = loads(payload) if type(payload) is bytes else unpack(payload)
             except (BuildFailed, SerializationError):
                 raise
@@ -102,9 +102,7 @@ class BatchRunner:
                 returned = self._micro_batches.run(partial(self._call, fn, args, kwargs), result)
             elif attempts.made is not None or kwargs:
                 returned = self._call(fn, args, kwargs)
-            else:
-                returned = fn(*args)
-            if type(returned) is CoroutineType:
+            elif type(returned := fn(*args)) is CoroutineType:
                 returned = self._await(returned)
             guard.call_id = 0
 
@@ -180,6 +178,8 @@ class BatchRunner:
         BaseException.with_traceback(error, frames)
         if isinstance(error, ModuleNotFoundError):
             error.add_note(f"Host {self._host} lacks that module. Install it there.")
+        elif isinstance(error, AttributeError | PicklingError) and "__main__" in repr(error.args):
+            error.add_note(script.REMEDY)
         elif type(error).__name__ == "BdbQuit":
             error.add_note("A worker has no terminal. For a debugger, use `workers=0`.")
         return failures.capture(error)

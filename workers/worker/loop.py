@@ -14,9 +14,10 @@ from workers.common.handles import (
 from workers.common.hosted import Hosted, HostedShards, Remote
 from workers.common.variable import Layout, Variable
 from workers.process.arguments import SpawnArguments
+from workers.process.inheritance import log_to_stderr
 from workers.process.interrupts import InterruptGuard
-from workers.wire.protocol.base import Failure, Forget, Payload
-from workers.wire.protocol.worker import Install, Prepared, RunBatch, Start, Stop
+from workers.wire.protocol.base import Failure, Forget, Payload, Stop
+from workers.wire.protocol.worker import Install, Prepared, RunBatch, Start
 from workers.wire.serialization import failures
 from workers.wire.serialization.payloads import unpack
 from workers.wire.transport.link import Link, LinkClosed
@@ -93,10 +94,7 @@ class Worker:
                 unpack(start.setup)(self._info)
         except BaseException as error:
             return self._capture(error, "`setup`")
-        if start.log_level:
-            import logging
-
-            logging.basicConfig(level=start.log_level)
+        log_to_stderr(self._arguments.log_level)
         return None
 
     def _obey(self, runner: BatchRunner) -> None:

@@ -7,18 +7,50 @@ from types import SimpleNamespace
 import pytest
 
 from coordinator import WorkerStartError
+from tests.hosts import TOKEN
 from tests.support import fail
 from workers.common.gpus import assign
 
 
 @pytest.mark.parametrize(
     ("per_worker", "devices"),
-    [(1, "a b c"), (2, "a,b c,d"), (0.5, "a a b b c"), (1 / 3, "a a a b"), (0.4, "a a b")],
+    [(1, "4 5 6"), (2, "4,5 6,7"), (0.5, "4 4 5 5 6"), (1 / 3, "4 4 4 5"), (0.4, "4 4 5")],
 )
 def test_workers_get_whole_devices_or_share_one(per_worker, devices):
-    env, devices = {"CUDA_VISIBLE_DEVICES": "a, b,c,d"}, devices.split()
+    env, devices = {"CUDA_VISIBLE_DEVICES": "4, 5,6,7"}, devices.split()
     seats = range(len(devices))
     assert [assign(env, per_worker, seat)["CUDA_VISIBLE_DEVICES"] for seat in seats] == devices
+
+
+@pytest.mark.parametrize(
+    ("env", "second"),
+    [
+        ({"CUDA": "GPU-8932f937,MIG-1c6e"}, {"CUDA": "MIG-1c6e"}),
+        ({"HIP": "2,3"}, {"HIP": "3"}),
+        ({"HIP": "2,3", "CUDA": "0"}, {"HIP": "3", "CUDA": "3"}),
+        ({"ROCR": "2,3"}, {"HIP": "1"}),
+        ({"CUDA": "-1"}, 0),
+        ({"CUDA": "NoDevFiles"}, 0),
+        ({"CUDA": "2,-1,3"}, 1),
+    ],
+)
+def test_the_variables_are_read_as_the_drivers_read_them(env, second):
+    def spelt_out(variables):
+        return {f"{name}_VISIBLE_DEVICES": value for name, value in variables.items()}
+
+    if isinstance(second, dict):
+        assert assign(spelt_out(env), 1, 1) == spelt_out(second)
+    else:
+        with pytest.raises(WorkerStartError, match=f"has {second}"):
+            assign(spelt_out(env), 1, 1)
+
+
+@pytest.mark.parametrize("visible", [("0,1,2,3", "0,1,2,3"), ("0,1", "2,3")])
+def test_two_hosts_on_one_machine_share_no_device(start, cluster, host, visible):
+    c = start(4, cluster=cluster, gpus_per_worker=1)
+    for each in visible:
+        host(workers=2, env={"COORDINATOR_TOKEN": TOKEN, "CUDA_VISIBLE_DEVICES": each})
+    assert sorted(c.fetch(c.gang(4, os.getenv, "CUDA_VISIBLE_DEVICES"))) == ["0", "1", "2", "3"]
 
 
 def test_each_worker_sees_its_own_device_and_too_few_is_an_error(start):

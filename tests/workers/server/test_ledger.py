@@ -1,13 +1,12 @@
 import pytest
 
 from coordinator import CoordinatorError
-from tests.support import run
 from workers.server import ledger
 from workers.wire.protocol.server import Fence, Invoke, Stamp
 
 
 def stamp(closure=0, sequence=0, *, run_id=1, worker=1, generation=2):
-    return Stamp(run, worker, generation, closure, sequence)
+    return Stamp(run_id, worker, generation, closure, sequence)
 
 
 @pytest.fixture

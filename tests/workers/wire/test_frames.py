@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coordinator.torch import blocks
+from workers.wire.memory import blocks
 from workers.wire.memory.blocks import Block
 from workers.wire.protocol.base import MAX_MESSAGE_BYTES, Message, Parcel
 from workers.wire.protocol.frames import (

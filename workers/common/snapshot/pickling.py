@@ -3,12 +3,10 @@
 import inspect
 import io
 import pickle
-import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
-import cloudpickle
-
+from workers.common import pickling
 from workers.common.errors import CheckpointError
 from workers.common.snapshot.arrays import library_of
 from workers.common.snapshot.paths import LEAVES, walk
@@ -18,7 +16,7 @@ from workers.common.snapshot.writer import ArrayWriter
 _BUILT_BY_CALLING = Counter, OrderedDict, defaultdict, deque, set
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(pickling.Pickler):
     def __init__(self, file: io.BytesIO, owner: object, layout: str, writer: ArrayWriter) -> None:
         super().__init__(file, protocol=5)
         self._owner = owner
@@ -51,7 +49,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls not in self._classes:
             # A class that cannot be imported is stored whole, but only as a last resort.
             by_value = not _importable(cls)
-            self._classes[cls] = ("class", _name(cls), cloudpickle.dumps(cls)) if by_value else None
+            self._classes[cls] = ("class", _name(cls), _whole(cls)) if by_value else None
         return self._classes[cls]
 
 
@@ -94,15 +92,18 @@ def _check_callable(container: Any) -> None:
             ) from None
 
 
+def _whole(cls: type) -> bytes:
+    pickling.Pickler(file := io.BytesIO(), protocol=5).dump(cls)
+    return file.getvalue()
+
+
 def _name(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 
 
 def _importable(cls: type) -> bool:
-    found: object = sys.modules.get(cls.__module__)
-    for name in cls.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return cls.__module__ == "builtins" or (found is cls and cls.__module__ != "__main__")
+    module = cls.__module__
+    return module == "builtins" or (module != "__main__" and pickling.is_found_by_name(cls))
 
 
 def _classes_known_to(fresh: object) -> defaultdict[str, set[type]]:

@@ -8,13 +8,14 @@ receiver that is killed only leaves a segment that the pool will evict in time.
 Mapping costs nearly as much as copying, so both sides keep their mappings for the next loan.
 """
 
+import ctypes
 import mmap
 import os
 import threading
 import weakref
 from contextlib import suppress
 
-from workers.common import limits
+from workers.common import limits, memfd
 from workers.common.copying import copy
 
 MAX_OPEN_SEGMENTS = 128  # Each takes file descriptors. Beyond this, blocks use private memory.
@@ -85,8 +86,6 @@ def take(size: int, owner: object, *, pooled: bool) -> Segment | None:
 
 def borrow(fd: int, size: int) -> tuple[memoryview, Segment]:
     """View a segment that has arrived. It goes back when nothing views it any more."""
-    import ctypes
-
     if os.pread(fd, 1, 0) != _ON_LOAN:
         segment = Segment(fd, size)
         return memoryview(segment.map(size)), segment
@@ -178,10 +177,8 @@ def _reuse(size: int) -> Segment | None:
 
 
 def _create(size: int, pooled: bool) -> Segment | None:
-    if not hasattr(os, "memfd_create"):
-        return None
     try:
-        fd = os.memfd_create("coordinator")
+        fd = memfd.create("coordinator")
     except OSError:
         return None
     if not has_room_for(fd):

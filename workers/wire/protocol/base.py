@@ -69,3 +69,7 @@ class Forget(Message):
     """The user has dropped this handle. Both supervisors and workers get this."""
 
     handle: int
+
+
+class Stop(Message):
+    """Tells a worker or a server to end as a Python program does."""

@@ -1,6 +1,6 @@
 """The messages to and from a supervisor."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from workers.wire.memory.segments import Descriptor
 from workers.wire.protocol.base import Failure, Message, Payload, Request
@@ -9,6 +9,16 @@ EVERY_INDEX = -1
 
 
 # From the coordinator
+
+
+class Inheritance(Struct, array_like=True):
+    """What a host's processes take over from the script's, as a spawned child would."""
+
+    argv: list[bytes] = []
+    authkey: bytes | None = None  # The key of `multiprocessing`. It never leaves its machine.
+    start_method: str | None = None
+    log_level: int = 0
+    log_levels: dict[str, int] = {}  # For each named logger that has a level of its own.
 
 
 class Configure(Message):
@@ -22,6 +32,8 @@ class Configure(Message):
     gpus_per_worker: float | None = None
     server_grace: float = 0.0
     threads_per_worker: int | None = None
+    server_setup: Payload | None = None
+    inheritance: Inheritance = field(default_factory=Inheritance)
     defers_preload: bool = False  # If so, each process imports the modules after the fork.
 
 
@@ -30,7 +42,7 @@ class Spawn(Message):
     is_server: bool
     env: dict[str, str]
     workers: int
-    local_rank: int = 0  # The lowest number that no other worker on the host has.
+    local_rank: int = 0  # The lowest number that no other worker with the same GPUs has.
     label: str = ""  # It goes before each line of the process's output.
 
 
@@ -82,6 +94,7 @@ class Offer(Message):
     is_remote: bool = False  # If so, its connections can break while it lives.
     servers: list[int] = []  # The servers that it still has, when it has dialled again.
     unforkable: str | None = None  # A preloaded module that has started native threads.
+    gpus: str = ""  # Hosts with the same name and the same text here see the same GPUs.
 
 
 class Heartbeat(Message):

@@ -21,7 +21,6 @@ class Start(Message):
     restarts: int
     setup: Payload | None
     async_backend: str
-    log_level: int
     server_timeout: float
     is_traced: bool = False
 
@@ -97,10 +96,6 @@ class Deliver(Message):
     name: str | None
     value: Payload | None
     problem: str | None = None
-
-
-class Stop(Message):
-    pass
 
 
 # To the coordinator

@@ -1,6 +1,7 @@
 """Reducers that put arrays on the out-of-band path. No array library is imported to look."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from importlib import import_module
 from pickle import PickleBuffer
 from typing import Any
@@ -11,6 +12,10 @@ from workers.wire.serialization.tensors import reduce_tensor
 
 Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
 
+# While this is set, it gets the first say on each NumPy array.
+numpy_reducer: ContextVar[Callable[[Any], Reduction | None] | None]
+numpy_reducer = ContextVar("numpy_reducer", default=None)
+
 
 def reduce_array(value: Any) -> Reduction | None:
     """How to pickle `value` if it is an array that we know, or else None.
@@ -20,7 +25,10 @@ def reduce_array(value: Any) -> Reduction | None:
     """
     kind = type(value)
     name = kind.__name__
-    if name == "ndarray" and kind.__module__ == "numpy":
+    is_numpy = name in ("ndarray", "memmap") and kind.__module__ == "numpy"
+    if is_numpy and (special := numpy_reducer.get()) and (reduction := special(value)):
+        return reduction
+    if is_numpy and name == "ndarray":
         return _reduce_numpy(value)
     if name == "Tensor" and kind.__module__ == "torch":
         return reduce_tensor(value)

@@ -19,8 +19,8 @@ from operator import is_
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
-
+from workers.common.pickling import has_name, is_sent_by_name
+from workers.wire.serialization import script
 from workers.wire.serialization.payloads import ATOMS, dumps
 
 WHOLE = b""  # As a function's code, this means that the function comes with each call.
@@ -37,18 +37,8 @@ def is_atom(value: object) -> bool:
 def is_importable(value: Any) -> bool:
     """Whether cloudpickle sends `value` as a name, so that its pickle never changes."""
     if isinstance(value, ModuleType):
-        module, path = value.__name__, []
-    elif isinstance(value, FunctionType | BuiltinFunctionType | type):
-        module, path = value.__module__, value.__qualname__.split(".")
-    else:
-        return False
-    found = sys.modules.get(module)
-    for name in path:
-        found = getattr(found, name, None)
-    if found is not value or module == "__main__":
-        return False
-    by_value = cloudpickle.list_registry_pickle_by_value()
-    return not any(f"{module}.".startswith(f"{package}.") for package in by_value)
+        return sys.modules.get(value.__name__) is value and is_sent_by_name(value.__name__)
+    return isinstance(value, FunctionType | BuiltinFunctionType | type) and has_name(value)
 
 
 class Template:
@@ -91,10 +81,18 @@ def named_code(fn: Callable[..., Any]) -> bytes:
     return dumps((fn, ()))
 
 
-@functools.lru_cache(maxsize=1024)
-def load_code(code: bytes) -> tuple[Any, tuple[str, ...]]:
-    loaded: tuple[Any, tuple[str, ...]] = pickle.loads(code)
+def use_code(code: bytes) -> tuple[Any, tuple[str, ...]]:
+    """The function and the globals that it reads. `__main__` gets this code's own helpers."""
+    loaded, helpers = _load_code(code)
+    for helper in helpers:
+        script.publish(helper)
     return loaded
+
+
+@functools.lru_cache(maxsize=1024)
+def _load_code(code: bytes) -> tuple[tuple[Any, tuple[str, ...]], list[Any]]:
+    before, loaded = script.arrived.copy(), pickle.loads(code)
+    return loaded, [each for name, each in script.arrived.items() if each is not before.get(name)]
 
 
 def with_changes(fn: FunctionType, names: tuple[str, ...], changes: dict[int, Any]) -> Any:

@@ -7,15 +7,15 @@ import pickle
 import weakref
 from collections.abc import Callable
 from enum import Enum
-from types import CodeType, CoroutineType
+from types import CodeType, CoroutineType, FunctionType
 from typing import Any
-
-import cloudpickle
 
 from workers.common.errors import SerializationError
 from workers.common.handles import Handle
+from workers.common.pickling import CACHED, Pickler, has_name
 from workers.wire.memory import blocks
 from workers.wire.protocol.base import Parcel, Payload, check_size
+from workers.wire.serialization import compiled, script
 from workers.wire.serialization.arrays import reduce_array
 
 MIN_OUT_OF_BAND_BYTES = 64 * 1024  # Anything smaller arrives in one read, with its message.
@@ -75,48 +75,89 @@ def dumps(
     value: object,
     buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,
     handles: list[Any] | None = None,
+    *,
+    keeps_compiled: bool = True,
 ) -> bytes:
     file = io.BytesIO()
     pickler = _Pickler(file, 5, buffer_callback)
-    pickler.handles = [] if handles is None else handles
+    pickler.handles, pickler.keeps_compiled = [] if handles is None else handles, keeps_compiled
     try:
         pickler.dump(value)
     except SerializationError:
         raise
     except Exception as error:
-        raise SerializationError(
-            f"{type(error).__name__}: {error}. What crosses between processes must pickle; "
-            "build locks, files and connections where they are used, or with `per_worker`."
-        ) from error
+        advice = _ADVICE if isinstance(error, TypeError | RuntimeError) else ""
+        raise SerializationError(f"{type(error).__name__}: {error}.{advice}") from error
     return file.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(Pickler):
     handles: list[Any]
+    keeps_compiled: bool
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Handle):
             self.handles.append(value)
             return NotImplemented
-        if type(value) is CoroutineType:
-            raise SerializationError(
-                f"{value.__qualname__}() has not been awaited. Await it and send its result; or, "
-                "if it is a hosted object's own method, make that a plain `def`."
-            )
-        if type(value) is CodeType:
+        kind = type(value)
+        if kind is CodeType:
             return _load_code, (marshal.dumps(value),)
-        if type(value) is _CACHED and (value.__module__ == "__main__" or "<" in value.__qualname__):
-            # It cannot be found by name.
-            return _cached, (value.__wrapped__, value.cache_parameters())
         if (reduction := reduce_array(value)) is not None:
             return reduction
+        _refuse_unsendable(value)
+        if compiled.is_compiled(value) and self.keeps_compiled and not has_name(value):
+            handles: list[Any] = []
+            with compiled.explaining(value):
+                data = dumps(value, handles=handles, keeps_compiled=False)
+            if not handles:  # What a handle stands for may differ from one closure to the next.
+                return compiled.load, (id(value), data)
         reduced = super().reducer_override(value)
-        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
-            if value not in _copied_classes:
-                _own_classes.add(value)
-            make, arguments, state, items, pairs, fill = reduced
-            return make, arguments, (fill, state), items, pairs, _fill_class
+        if reduced is NotImplemented or not isinstance(value, type | FunctionType | CACHED):
+            return reduced
+        return _with_arrival(value, reduced)
+
+
+def _refuse_unsendable(value: Any) -> None:
+    kind = type(value)
+    if kind is CoroutineType:
+        raise SerializationError(
+            f"{value.__qualname__}() has not been awaited. Await it and send its result; or, "
+            "if it is a hosted object's own method, make that a plain `def`."
+        )
+    if kind.__name__ == "Connection" and kind.__module__ == "multiprocessing.connection":
+        raise SerializationError(
+            "an end of a pipe would arrive as a bare number, and could not outlive a lost worker. "
+            "Use `current().report`, a hosted object, or a queue of a `multiprocessing.Manager`."
+        )
+
+
+def _with_arrival(value: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For a function or class that is sent whole: have `_arrive` complete it."""
+    if isinstance(value, type):
+        if len(reduced) < 6:  # It is a builtin type, or one of those that cloudpickle names.
+            return reduced
+        if value not in _copied_classes:
+            _own_classes.add(value)
+    elif not script.is_top_level(value):
         return reduced
+    make, arguments, state, items, pairs, fill = (*reduced, None, None, None, None)[:6]
+    how = fill, state, value.__qualname__, script.is_top_level(value)
+    return make, arguments, how, items, pairs, _arrive
+
+
+def _arrive(value: Any, how: tuple[Any, object, str, bool]) -> None:
+    fill, state, name, is_top_level = how
+    if isinstance(value, type):
+        # When a class that was sent whole comes home, cloudpickle would overwrite the user's
+        # methods with copies that no longer see the user's globals.
+        if value in _own_classes:
+            return
+        _copied_classes.add(value)
+        value.__qualname__ = name  # cloudpickle forgets where a class is nested.
+    if fill is not None:
+        fill(value, state)
+    if is_top_level:
+        script.publish(value)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -126,19 +167,9 @@ def _load_code(data: bytes) -> CodeType:
     return code
 
 
-def _cached(fn: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(fn)
-
-
-def _fill_class(cls: type, how: tuple[Callable[[type, object], None], object]) -> None:
-    # When a class that was sent by value comes home, cloudpickle would overwrite the user's
-    # methods with copies that no longer see the user's globals.
-    if cls not in _own_classes:
-        _copied_classes.add(cls)
-        fill, state = how
-        fill(cls, state)
-
-
-_CACHED: Any = type(_load_code)
+_ADVICE = (
+    " What crosses between processes must pickle; build locks, files and connections where they "
+    "are used, or with `per_worker`."
+)
 _own_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _copied_classes: weakref.WeakSet[type] = weakref.WeakSet()

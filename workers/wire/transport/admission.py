@@ -62,6 +62,7 @@ class Goodbye(Note):
     """Do not call again. With no `problem`, the host's work is simply over."""
 
     problem: str = ""
+    has_script_failed: bool = False  # If so, its launcher may start it again.
 
 
 class Attach(Note):

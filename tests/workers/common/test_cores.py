@@ -1,0 +1,29 @@
+import pytest
+
+from workers.common import cores
+
+CFS = "sys/fs/cgroup/cpu/{}cpu.cfs_{}_us".format
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limits"),
+    [
+        ("0::/", {"sys/fs/cgroup/cpu.max": "200000 100000\n"}, [2]),
+        ("0::/", {"sys/fs/cgroup/cpu.max": "max 100000\n"}, []),
+        ("0::/a/b", {"sys/fs/cgroup/a/b/cpu.max": "max 1", "sys/fs/cgroup/a/cpu.max": "5 10"}, [1]),
+        ("4:cpu,cpuacct:/docker/1", {CFS("", "quota"): "250\n", CFS("", "period"): "100\n"}, [3]),
+        ("4:cpu:/a\n0::/", {CFS("a/", "quota"): "-1\n", CFS("a/", "period"): "100\n"}, []),
+    ],
+)
+def test_the_quotas_of_both_versions_of_cgroups_are_read(tmp_path, membership, files, limits):
+    for name, text in {"proc/self/cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(cores.cgroup_limits(tmp_path)) == limits
+
+
+def test_a_quota_limits_the_workers_and_their_threads(monkeypatch):
+    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: range(96))
+    monkeypatch.setattr(cores, "cgroup_limits", lambda _: [2])
+    assert cores.usable_cores() == 2
+    assert cores.thread_caps({}, 2, None)["OMP_NUM_THREADS"] == "1"
