@@ -53,7 +53,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
-            raise ValueError("`n_jobs` cannot be 0; -1 means every worker")
+            raise ValueError("n_jobs == 0 in Parallel has no meaning; -1 means every worker")
         if n_jobs is None or n_jobs == -1:
             # Told 1, joblib would run the calls in this process and not on the one worker.
             return max(self._futures.workers(), 2)

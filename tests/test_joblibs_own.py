@@ -1,7 +1,7 @@
 """The cases of joblib's installed `test_parallel.py` that take a back end, run on ours."""
 
 import inspect
-from functools import partial
+import os
 
 import joblib.parallel
 import pytest
@@ -12,16 +12,38 @@ from coordinator.joblib import Backend
 
 NAME = "coordinator"
 
-# These cannot hold for any back end but joblib's own.
-LEFT_OUT = {}
+# These rest on the inner workings of joblib's own back ends.
+LEFT_OUT = {
+    "test_error_capture": "It looks for loky's pool, and for a KeyboardInterrupt from a worker.",
+    "test_memmapping_leaks": "It looks for the files in which loky passes large arrays.",
+    "test_auto_memmap_on_arrays_from_generator": "It wants those arrays to arrive as memmaps.",
+    "test_nested_loop": "It names the back end in a worker, where no coordinator is open.",
+    "test_backend_nesting_level": "It does the same.",
+}
+
+# Some cases run a script of their own, which has to find the back end too.
+FOR_SCRIPTS = f"""
+import sys
+if "workers.supervisor" not in str(sys.orig_argv):
+    import coordinator.joblib, joblib
+    def backend(**options):
+        return coordinator.joblib.Backend(coordinator.Coordinator(2), **options)
+    joblib.register_parallel_backend("{NAME}", backend)
+"""
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", autouse=True)
-def registered():
+def registered(tmp_path_factory):
+    class CoordinatorBackend(Backend):
+        def __init__(self, **options):
+            super().__init__(c, **options)
+
+    (folder := tmp_path_factory.mktemp("site")).joinpath("sitecustomize.py").write_text(FOR_SCRIPTS)
     with coordinator.Coordinator(2) as c, pytest.MonkeyPatch.context() as patch:
-        patch.setitem(joblib.parallel.BACKENDS, NAME, partial(Backend, c))
+        patch.setitem(joblib.parallel.BACKENDS, NAME, CoordinatorBackend)
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
         yield
 
 

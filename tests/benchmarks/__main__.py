@@ -9,10 +9,10 @@ import click
 
 from tests.benchmarks import report, runner
 from tests.benchmarks.contestants import LABELS, NEEDS, PEERS
-from tests.benchmarks.rows import ROWS, Results
+from tests.benchmarks.rows import KILL_CELLS, ROWS, Results
 
 PAGES = [runner.ROOT / "docs/performance.md", runner.ROOT / "README.md"]
-CHART = runner.ROOT / "docs/images/performance.png"
+IMAGES = runner.ROOT / "docs/images"
 
 
 def _choose(option, text, names):
@@ -43,18 +43,16 @@ def main(only, peers, rounds, quick, write):
     rows = [row for row in ROWS if row.name in (_choose("--only", only, names) if only else names)]
     peers = [] if peers == "none" else _choose("--peers", peers, PEERS) if peers else PEERS
     cells = dict.fromkeys(cell for row in rows for cell in [*row.others(peers), row.ours])
+    if any(row.name.startswith("kills") for row in rows):
+        cells |= dict.fromkeys(KILL_CELLS)
     needs = {NEEDS.get(name, "numpy") for name, _ in cells} | ({"matplotlib"} if write else set())
     if missing := sorted(name for name in needs if not find_spec(name)):
         raise click.UsageError(f"run `pip install {' '.join(missing)}`, or pass `--peers pool`")
 
     load = os.getloadavg()[0]
     results = _measure(cells, rounds, "quick" if quick else "full")
-    tables = {
-        "figures": report.figures(rows, results, peers),
-        "targets": report.targets(rows, results),
-        "own": report.own(rows, results),
-    }
-    for table in tables.values():
+    others = (table(rows, results) for table in (report.kills, report.pairs, report.targets))
+    for table in [report.figures(rows, results, peers), *others]:
         if len(table) > 1:
             click.echo(f"\n{report.markdown(table)}")
     if write:
@@ -79,11 +77,12 @@ def _measure(cells, rounds, effort):
 def publish(results, load):
     from tests.benchmarks import chart
 
-    tables = report.figures, report.targets, report.own, report.headlines
+    tables = report.kills, report.figures, report.pairs, report.headlines
     sections = {table.__name__: report.markdown(table(ROWS, results)) for table in tables}
     for page in PAGES:
         report.fill_in(page, sections | {"hardware": report.hardware(load)})
-    chart.draw(ROWS, results, CHART)
+    chart.draw(ROWS, results, IMAGES / "performance.png")
+    chart.draw_kills(results, IMAGES / "kills.png")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from contextlib import closing
 
 from tests.benchmarks import contestants, workloads
 from tests.benchmarks.stage import muster
+from tests.benchmarks.trials import Trial
 
 # The least warm-up, then the least that counts: each as a number of samples and as seconds.
 EFFORTS = {"full": ((1, 0.5), (3, 1.0)), "quick": ((1, 0.0), (1, 0.0))}
@@ -26,8 +27,10 @@ def take(samples, count, seconds):
 
 
 def measure(contestant, workload, effort):
+    if isinstance(contestant, Trial):
+        return contestant.measure(workload, effort == "quick")
     if (samples := workloads.WORKLOADS.get(workload)) is None:
-        from tests.benchmarks import growth  # it imports this library, which a peer must not
+        from tests.benchmarks import growth  # It imports this library, which a peer must not.
 
         samples = growth.WORKLOADS[workload]
     (count, seconds), counted = EFFORTS[effort]

@@ -9,9 +9,11 @@ from pathlib import Path
 import psutil
 
 from tests.benchmarks.contestants import LABELS, NEEDS, PEERS
+from tests.benchmarks.rows import PERIODS, TRAINERS
 
 VERDICTS = {True: "met", False: "**short**", None: "not judged"}
-HEADLINES = ("tiny", "round-trip", "array", "server-1m", "error-looping", "sigkill")
+HEADLINES = {"tiny", "round-trip", "server-10k", "server-1m", "error-looping", "sigkill", "start"}
+HEADLINES |= {"memory", "versus-graph", "versus-map", "versus-empty"}
 
 
 def figures(rows, results, peers=PEERS):
@@ -24,38 +26,48 @@ def figures(rows, results, peers=PEERS):
 
 
 def targets(rows, results):
-    table = [["Workload", "Against the best peer", "Target", "Measured", "Verdict"]]
+    table = [["Workload", "Target", "Measured", "Verdict"]]
     for row in rows:
-        if row.has_peers:
-            is_ratio = row.limit is None
-            measured = _ratio(row, results, row.rivals) if is_ratio else _ours(row, results)
-            verdict = VERDICTS[row.holds(results)]
-            table.append([row.title, _ratio(row, results), row.target, measured, verdict])
+        if row.limit is not None:
+            measured = _ours(row, results)
+        else:
+            measured = _ratio(row, results, row.rivals) if row.has_peers else _share(row, results)
+        if row.target:
+            table.append([row.title, row.target, measured, VERDICTS[row.holds(results)]])
     return table
 
 
-def own(rows, results):
-    table = [["Workload", "Figure", "Baseline", "Ratio", "Target", "Verdict"]]
+def pairs(rows, results):
+    table = [["Workload", "Figure", "Baseline", "Ratio"]]
     for row in rows:
-        if not row.has_peers:
-            baseline = ratio = ""
-            if row.pair:
-                baseline, (ours, base) = (
-                    _figure(row, results, row.pair[1]),
-                    map(results.median, row.pair),
-                )
-                ratio = f"{ours / base:.2f}x" if ours and base else ""
-            verdict = VERDICTS[row.holds(results)]
-            table.append([row.title, _ours(row, results), baseline, ratio, row.target, verdict])
+        if not row.has_peers and not row.name.startswith("kills"):
+            baseline = _figure(row, results, row.pair[1]) if row.pair else ""
+            table.append([row.title, _ours(row, results), baseline, _share(row, results)])
     return table
+
+
+def kills(rows, results):
+    table = [["", *map(period_title, PERIODS)]]
+    if any(row.name.startswith("kills") for row in rows):
+        for trainer in TRAINERS:
+            table.append([LABELS[trainer], *(_fate(results, trainer, each) for each in PERIODS)])
+    return table
+
+
+def period_title(period):
+    return f"A kill every {period} s" if period else "No kill"
 
 
 def headlines(rows, results):
-    table = [["Workload", LABELS["ours"], "Best peer"]]
+    table = [["Workload", LABELS["ours"], "Best peer", ""]]
     for row in rows:
         if row.name in HEADLINES and (best := row.advantage(results)):
-            theirs = _figure(row, results, (best[1], row.name))
-            table.append([row.title, _ours(row, results), f"{theirs} ({LABELS[best[1]]})"])
+            theirs = _figure(row, results, row.pair[1] if row.pair else (best[1], row.name))
+            title, verdict = (
+                row.title.partition(", against")[0],
+                "ahead" if best[0] > 1 else "behind",
+            )
+            table.append([title, _ours(row, results), f"{theirs} ({LABELS[best[1]]})", verdict])
     return table
 
 
@@ -91,6 +103,24 @@ def fill_in(page, sections):
 
 def _ours(row, results):
     return _figure(row, results, row.ours)
+
+
+def _share(row, results):
+    """Our figure over its baseline."""
+    ours, base = map(results.median, row.pair) if row.pair else (None, None)
+    return f"{ours / base:.2f}x" if ours and base else ""
+
+
+def _fate(results, trainer, period):
+    names = "share", "skipped", "lost", "equal"
+    share, skipped, lost, equal = (results.median((trainer, f"kills-{period}-{n}")) for n in names)
+    if share is None:
+        return "failed"
+    if lost:
+        return f"{share:.2f}, lost the weights"
+    notes = [f"{skipped:.0f} records skipped"] * bool(skipped)
+    notes += ["same weights" if equal else "other weights"] * bool(period)
+    return ", ".join([f"{share:.2f}", *notes])
 
 
 def _figure(row, results, cell):

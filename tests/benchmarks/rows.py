@@ -1,5 +1,6 @@
 """The rows of the table: what is compared with what, and the target."""
 
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,6 +20,10 @@ def _seconds(value):
     return f"{_digits(value * scale)} {unit}"
 
 
+def _divide(a, b):
+    return a / b if b else math.inf
+
+
 class Unit(NamedTuple):
     show: Callable[[float], str]
     more_is_better: bool
@@ -30,7 +35,8 @@ SHARE = Unit("{:.3f}".format, True)
 OVER_IDEAL = Unit("{:.3f}".format, False)
 TIME = Unit(_seconds, False)
 MEMORY = Unit(lambda value: f"{_digits(value / 2**20)} MiB", False)
-BYTES = Unit("{:.0f} B".format, False)
+BYTES = Unit("{:,.0f} B".format, False)
+STATES = Unit("{:.2f} states".format, False)
 
 
 class Results:
@@ -45,7 +51,7 @@ class Results:
 
 @dataclass(frozen=True)
 class Row:
-    """One of the three targets is given. A ratio is to the best of the `rivals`."""
+    """At most one of the three targets is given. A ratio is to the best of the `rivals`."""
 
     name: str
     title: str
@@ -75,7 +81,7 @@ class Row:
         """How many times as good we are as the best of those measured, and which that is."""
         ours = results.median(self.ours)
         ratios = [
-            (ours / theirs if self.unit.more_is_better else theirs / ours, cell[0])
+            (_divide(ours, theirs) if self.unit.more_is_better else _divide(theirs, ours), cell[0])
             for cell in self.others(peers)
             if ours is not None and (theirs := results.median(cell)) is not None
         ]
@@ -83,7 +89,7 @@ class Row:
 
     def holds(self, results):
         """None if that cannot be told: a rival that did not run might have been the best."""
-        if (ours := results.median(self.ours)) is None:
+        if (ours := results.median(self.ours)) is None or not self.target:
             return None
         if self.limit is not None:
             return ours >= self.limit if self.unit.more_is_better else ours <= self.limit
@@ -97,6 +103,8 @@ class Row:
     def target(self):
         if self.limit is not None:
             return f"{'≥' if self.unit.more_is_better else '≤'} {self.unit.show(self.limit)}"
+        if not (self.times or self.within):
+            return ""
         ratio = f"≥ {self.times:g}x" if self.times else f"within {self.within:g}x"
         if not self.has_peers:
             return ratio
@@ -110,9 +118,9 @@ _NO_SERVER = {"loky": "has no server"}
 _AS_TASKS = {"actors": "starts as Ray tasks do"}
 
 
-def _server(size, floats, times):
+def _server(size, floats, times, rivals=RAY):
     title = f"Server steps, {floats} floats"
-    return Row(f"server-{size}", title, RATE, times, rivals=RAY, absent=_NO_SERVER)
+    return Row(f"server-{size}", title, RATE, times, rivals=rivals, absent=_NO_SERVER)
 
 
 def _error(how):
@@ -129,18 +137,53 @@ def _growth(name, title, large, small):
     return Row(f"growth-{name}", title, TIME, within=1.5, pair=pair)
 
 
+def _count(kind, title, large, small, within=1.5):
+    pair = ("counts", f"{kind}-{large}"), ("counts", f"{kind}-{small}")
+    title = title.format(f"{large:,}", f"{small:,}")
+    return Row(f"growth-{kind}", title, TIME, within=within, pair=pair)
+
+
+def _versus(name, title, unit, ours, peer, **target):
+    title = title if "against" in title else f"{title}, against {LABELS[peer]}"
+    return Row(f"versus-{name}", title, unit, pair=(ours, (peer, ours[1])), **target)
+
+
+def _saving(name, title, ours, theirs, within):
+    pair = ("saves", f"{ours}-256"), ("torch", f"{theirs}-256")
+    return Row(f"save-{name}", title, TIME, within=within, pair=pair)
+
+
+def _memory(call, mib, limit):
+    title, own = f"Memory that a {call} adds, {mib} MiB model", ("saves", f"{call}-memory-{mib}")
+    return Row(f"save-memory-{call}-{mib}", title, STATES, limit=limit, own=own)
+
+
+def _kills(peer, period, title, times):
+    pair = ("steps", f"kills-{period}-share"), (peer, f"kills-{period}-share")
+    return Row(f"kills-{peer}-{period}", title, SHARE, times, pair=pair)
+
+
+# Training under kills also has a table of its own, with each of these cells.
+TRAINERS, PERIODS = ("steps", "cold", "torchft", "torchrun"), (0, 5, 1)
+KILL_CELLS = [
+    (trainer, f"kills-{period}-{figure}")
+    for trainer in TRAINERS
+    for period in PERIODS
+    for figure in ("share", "skipped", "lost", "equal")
+]
+
 ROWS = [
-    Row("tiny", "Tiny closures", RATE, times=5, rivals=("pool",)),
+    Row("tiny", "Tiny closures", RATE, times=8, rivals=("pool",)),
     Row("lambda", "Lambdas that capture a number", RATE, 5, absent={"pool": "cannot send one"}),
-    Row("round-trip", "Schedule, then fetch", TIME, times=1, rivals=("pool",)),
+    Row("round-trip", "Schedule, then fetch", TIME, times=2, rivals=("pool",)),
     Row("ideal-100us", "Share of ideal, 100 µs closures", SHARE, limit=0.80),
     Row("ideal-1ms", "Share of ideal, 1 ms closures", SHARE, limit=0.95),
     Row("array", "64 MiB out and back", BANDWIDTH, times=1.2, rivals=RAY),
     Row("shared", "32 MiB shared by 100 closures", TIME, times=2, rivals=RAY),
     Row("straggler-other", "Straggler, time over ideal", OVER_IDEAL, limit=1.05),
     Row("straggler-same", "Straggler of the same function", OVER_IDEAL, limit=1.05),
-    _server("10k", "10 k", 5),
-    _server("1m", "1 M", 4),
+    _server("10k", "10 k", 1.2, rivals=("pool",)),
+    _server("1m", "1 M", 5),
     _server("10m", "10 M", 1.5),
     _error("looping"),
     _error("asleep"),
@@ -160,13 +203,56 @@ ROWS = [
     _growth("queue", "A closure with 1,000,000 queued, against 10,000", "1m", "10k"),
     _growth("join", "`join(timeout=0)` with 1,000,000 queued, against 10,000", "1m", "10k"),
     _growth("done", "`done()` with 1,000,000 queued, against 10,000", "1m", "10k"),
-    _growth("fleet-short", "The core, for a 1 µs closure: 1,000 workers against 2", 1000, 2),
-    _growth("fleet-long", "The core, for a 10 ms closure: 1,000 workers against 2", 1000, 2),
+    _count("short", "The core, for a 1 µs closure: {} workers against {}", 1000, 2),
+    _count("long", "The core, for a 10 ms closure: {} workers against {}", 1000, 2),
+    _count("steps", "The core, for a micro-batch: {} workers against {}", 10_000, 10, within=2),
+    _count("hosts", "The core, for a host that joins: {} against {}", 1250, 125),
+    _count("servers", "The core, for a server in a step: {} against {}", 160, 16),
+    _count("micro-batches", "The core, for a micro-batch: {} in a step against {}", 1000, 100),
+    _count("reports", "A handle in `reports`: {} against {}", 5000, 500),
+    _count("completions", "A handle in `as_completed`: {} against {}", 50_000, 5000),
+    _count("shards", "A shard in an epoch: {} against {}", 4000, 400),
+    _count("gangs", "A queued gang: {} against {}", 2000, 200),
+    _count("objects", "A hosted object: {} against {}", 1000, 100),
+    _count("tasks", "A waiting task: {} against {}", 5000, 500),
+    _count("threads", "A waiting thread: {} against {}", 1000, 100),
     Row(
         "growth-bytes",
         "A queued closure and its handle",
         BYTES,
         limit=500,
         own=("deep", "queued-bytes"),
+    ),
+    _versus("graph", "Schedule, then fetch", TIME, ("ours", "round-trip"), "graph"),
+    _versus("map", "`c.map`, against a chunked `Pool.map`", RATE, ("ours", "map"), "pool"),
+    _versus("empty", "Steps of an empty model", RATE, ("hosted", "empty"), "ddp", within=1.5),
+    _saving("blocking", "A save, against `torch.save` with `fsync`", "save", "save", 1.5),
+    _saving("pause", "A background save's pause, against the same", "pause", "save", 0.25),
+    _saving("restore", "A restore, against `torch.load` and loading", "restore", "restore", 3),
+    *(_memory("save", mib, 1.2) for mib in (256, 26)),
+    *(_memory("restore", mib, 1.5) for mib in (256, 26)),
+    Row(
+        "model-shards",
+        "A step's traffic at the busiest of 4 servers, against 1",
+        BYTES,
+        within=0.3,
+        pair=(("hosted", "shards-4"), ("hosted", "shards-1")),
+    ),
+    Row(
+        "model-table",
+        "A step's traffic for 700 rows of 2,000,000, against 200,000",
+        BYTES,
+        within=1.1,
+        pair=(("hosted", "table-2000000"), ("hosted", "table-200000")),
+    ),
+    _kills("torchft", 0, "No kill, against torchft", 1),
+    _kills("torchrun", 0, "No kill, against torchrun", 1),
+    _kills("torchft", 5, "A kill every 5 s, against torchft", 1.5),
+    Row(
+        "kills-calm",
+        "A kill every 1 s, against no kill",
+        SHARE,
+        times=0.9,
+        pair=(("steps", "kills-1-share"), ("steps", "kills-0-share")),
     ),
 ]

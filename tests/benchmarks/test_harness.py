@@ -27,7 +27,7 @@ def results(workload, **medians):
 
 @pytest.mark.slow
 def test_a_run_prints_the_rows_that_were_asked_for():
-    names = ["tiny", "error-asleep", "memory", "trio", "growth-fleet-long"]
+    names = ["tiny", "error-asleep", "memory", "trio", "growth-long"]
     run = bench("--quick", "--peers", "pool", "--only", ",".join(names))
     assert run.returncode == 0, run.stderr
     assert [

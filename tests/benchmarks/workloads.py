@@ -43,6 +43,10 @@ def tiny(contestant):
     yield from rates(partial(contestant.burst, closures.increment))
 
 
+def mapped(contestant):
+    yield from rates(lambda count: contestant.map(closures.increment, range(count)))
+
+
 def lambdas(contestant):
     submit = contestant.lambda_submitter()
     yield from rates(
@@ -172,6 +176,7 @@ def kill_to_replacement(contestant):
 
 WORKLOADS = {
     "tiny": tiny,
+    "map": mapped,
     "lambda": lambdas,
     "round-trip": round_trip,
     "ideal-100us": partial(share_of_ideal, seconds=100e-6),

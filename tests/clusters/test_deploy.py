@@ -196,9 +196,7 @@ PartitionName=p Nodes=n1 Default=YES
 """
 
 
-def test_a_signalled_slurm_job_is_requeued_and_ends_with_the_same_weights(
-    own_network, launch, tmp_path_factory
-):
+def test_a_signalled_slurm_job_is_requeued_and_ends_the_same(own_network, launch, tmp_path_factory):
     if not shutil.which("slurmctld"):
         pytest.skip("needs the packages of .ci/system-packages")
     # slurmd resolves nothing, not even a number, while 127.0.0.1 is the only address.

@@ -209,7 +209,8 @@ def test_torch_saves_the_scripts_module_and_a_server_takes_the_default_dtype(tor
         with coordinator.Coordinator(1, setup=double, server_setup=double) as c:
             c.schedule(lambda: torch.save(Net(1, 1), "net.pt")).fetch()
             assert type(torch.load("net.pt", weights_only=False)) is Net
-            model = coordinator.torch.host(c, lambda: Net(1, 1), lambda m: torch.optim.SGD(m.parameters()))
+            sgd = lambda net: torch.optim.SGD(net.parameters())
+            model = coordinator.torch.host(c, lambda: Net(1, 1), sgd)
             print(model.state_dict()["weight"].dtype)
     """
     assert run_script(tmp_path, source) == "torch.float64\n"

@@ -5,8 +5,6 @@ import collections
 import numpy as np
 import pytest
 
-import coordinator
-import coordinator.testing
 from coordinator import accumulated, current, read_only
 from tests.support import die_once
 
@@ -137,12 +135,9 @@ def test_bad_datasets_are_named(c):
         ({"isolate": True}, "fails whole"),
     ],
 )
-def test_bad_options_are_refused_at_the_call(options, message):
-    cluster = coordinator.testing.SimulatedCluster()
-    with (
-        coordinator.Coordinator(1, cluster=cluster) as c,
-        pytest.raises((ValueError, TypeError), match=message),
-    ):
+def test_bad_options_are_refused_at_the_call(start, options, message):
+    c = start(0)
+    with pytest.raises((ValueError, TypeError), match=message):
         c.steps(int, **options)
 
 

@@ -95,7 +95,7 @@ def _attributes(member: Enum) -> dict[str, Any]:
     for base in (int, float, str, bytes):
         if isinstance(member, base) and base.__eq__(member, member.value) is not True:
             raise PicklingError(
-                f"{type(member).__name__}.{member.name} differs from its own value, so its class cannot be sent whole. "
-                "Define that in a module that can be imported"
+                f"{type(member).__name__}.{member.name} differs from its own value, so its class "
+                "cannot be sent whole. Define that in a module that can be imported"
             )
     return {name: value for name, value in vars(member).items() if name not in _ENUMS_OWN}

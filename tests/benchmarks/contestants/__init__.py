@@ -1,25 +1,34 @@
 """Who runs. A contestant's module is imported only in that contestant's own process."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 
-# name: (label, module, class, the distribution that it needs)
+# For each name: its label, its class, and the distribution that it needs.
 _TABLE = {
-    "ours": ("Coordinator", "ours", "Ours", None),
-    "trio": ("Coordinator on trio", "ours_elsewhere", "OnTrio", None),
-    "asyncio": ("Coordinator on asyncio", "ours_elsewhere", "OnAsyncio", None),
-    "tcp": ("Coordinator over TCP", "ours_elsewhere", "OverTcp", None),
-    "deep": ("Coordinator with a long queue", "ours", "Deep", None),
-    "pool": ("Pool", "pool", "Pool", None),
-    "loky": ("loky", "loky_executor", "Loky", "loky"),
-    "dask": ("Dask", "dask_client", "Dask", "distributed"),
-    "ray": ("Ray tasks", "ray_core", "RayTasks", "ray"),
-    "actors": ("Ray actors", "ray_core", "RayActors", "ray"),
+    "ours": ("Coordinator", "contestants.ours:Ours", None),
+    "pool": ("Pool", "contestants.pool:Pool", None),
+    "trio": ("Coordinator on trio", "contestants.ours_elsewhere:OnTrio", None),
+    "asyncio": ("Coordinator on asyncio", "contestants.ours_elsewhere:OnAsyncio", None),
+    "tcp": ("Coordinator over TCP", "contestants.ours_elsewhere:OverTcp", None),
+    "loky": ("loky", "contestants.loky_executor:Loky", "loky"),
+    "dask": ("Dask", "contestants.dask_client:Dask", "distributed"),
+    "ray": ("Ray tasks", "contestants.ray_core:RayTasks", "ray"),
+    "actors": ("Ray actors", "contestants.ray_core:RayActors", "ray"),
+    "graph": ("Ray's compiled graph", "trials.graph:Graph", "ray"),
+    "deep": ("Coordinator with a long queue", "contestants.ours:Deep", None),
+    "counts": ("Coordinator at two sizes", "trials.counts:Counts", None),
+    "hosted": ("Coordinator with a module", "trials.models:Hosted", "torch"),
+    "ddp": ("DDP on gloo", "trials.models:Ddp", "torch"),
+    "saves": ("Coordinator's checkpoints", "trials.saves:Ours", "torch"),
+    "torch": ("PyTorch's checkpoints", "trials.saves:Theirs", "torch"),
+    "steps": ("`c.steps`", "trials.kills:Steps", "torch"),
+    "cold": ("`c.steps`, without `preload`", "trials.kills:StepsCold", "torch"),
+    "torchft": ("torchft, tuned", "trials.kills:Torchft", "torchft"),
+    "torchrun": ("torchrun, saving each step", "trials.kills:Torchrun", "torch"),
 }
 PEERS = ("pool", "loky", "dask", "ray", "actors")
 LABELS = {name: entry[0] for name, entry in _TABLE.items()}
-NEEDS = {name: entry[3] for name, entry in _TABLE.items() if entry[3]}
+NEEDS = {name: entry[2] for name, entry in _TABLE.items() if entry[2]}
 
 
 def start(name):
-    _, module, cls, _ = _TABLE[name]
-    return getattr(import_module(f"{__name__}.{module}"), cls)()
+    return resolve_name(f"tests.benchmarks.{_TABLE[name][1]}")()

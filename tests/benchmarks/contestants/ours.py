@@ -22,6 +22,9 @@ class Ours(Contestant):
     def gather(self, handles):
         return self.c.fetch(handles)
 
+    def map(self, fn, items):
+        return list(self.c.map(fn, items))
+
     def shared(self, array):
         return nullcontext(self.c.share(array))
 

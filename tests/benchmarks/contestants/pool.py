@@ -19,6 +19,9 @@ class Pool(Contestant):
     def result(self, handle):
         return handle.get()
 
+    def map(self, fn, items):
+        return self._pool.map(fn, items)  # It cuts the items into four chunks for each worker.
+
     @contextmanager
     def server(self, floats):
         from multiprocessing.managers import BaseManager
