@@ -9,6 +9,7 @@ from coordinator.checkpoints.folder import Checkpoint, Folder
 from coordinator.checkpoints.jobs import RestoreJob, SaveJob
 from coordinator.checkpoints.manifest import check_meta
 from coordinator.core import Barrier, Topic
+from coordinator.logs import log
 from coordinator.scheduling.closures import Closures
 from coordinator.state.calls import result_of
 from coordinator.state.names import Names
@@ -115,4 +116,5 @@ class Checkpointer:
             result_of(pending)
         if only is None:
             self.restored_from.add(folder.location)
+        log.info("checkpoint_restored", path=checkpoint.path, step=checkpoint.step)
         return checkpoint

@@ -1,5 +1,6 @@
 """The user's own modules, as hosts ask for them: whatever was not installed with an installer."""
 
+import functools
 import importlib.util
 import os
 import sys
@@ -19,8 +20,12 @@ _STANDARD = Path(sysconfig.get_path("stdlib"))
 
 def own_modules() -> list[str]:
     """The top-level ones that have been imported."""
-    names = [name for name in list(sys.modules) if "." not in name]
-    return [name for name in names if _own_spec(name) is not None]
+    return _own_among(tuple(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)  # A thousand hosts may ask at once.
+def _own_among(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if "." not in name and _own_spec(name) is not None]
 
 
 def sources(name: str) -> Sources:

@@ -170,8 +170,9 @@ def test_frozen_parameters_can_be_left_out_and_are_checked_on_restore(start, tmp
     _, model, saves = host(0)
     saves.restore()
     assert_equal(model.state_dict(), trained)
+    _, model, saves = host(1)
     with pytest.raises(coordinator.CheckpointError, match=r"frozen parameter .* same `seed`"):
-        host(1)[2].restore()
+        saves.restore()
 
 
 def test_an_optimizer_that_cannot_be_split_is_refused(c):

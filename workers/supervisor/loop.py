@@ -90,9 +90,11 @@ class Supervisor:
         network: Network | None = None,
         workers: int | None = None,
         takes_servers: bool = True,
+        has_own_gpus: bool = False,
         system: System = REAL,
     ) -> None:
         self._system = system
+        self._has_own_gpus = has_own_gpus
         self._clock = AwakeClock()
         self.poller = system.poller()
         self.uplink = Uplink(self.poller, links, self._on_message, self._broken)
@@ -206,7 +208,7 @@ class Supervisor:
         except Exception as error:
             offer.failure = failures.capture(error, "Raised while importing `preload`.")
         offer.servers = self._servers()
-        if config.gpus_per_worker:
+        if config.gpus_per_worker and not self._has_own_gpus:
             offer.gpus = gpus.identify({**os.environ, **config.env})
         self.uplink.send(offer)
         if self._is_leaving:

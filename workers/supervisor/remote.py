@@ -210,6 +210,7 @@ class Host:
                 network=route,
                 workers=self.workers,
                 takes_servers=self.takes_servers,
+                has_own_gpus=bool(self.label),  # Ray has reserved them for this host alone.
             )
             supervisor.poller.watch(child_pipe, supervisor.uplink.close)
             supervisor.serve()

@@ -59,7 +59,7 @@ def listen(address: Address) -> socket.socket:
             address, family=socket.AF_INET6, backlog=socket.SOMAXCONN, dualstack_ipv6=True
         )
     found = socket.getaddrinfo(address.host or "0.0.0.0", address.port, type=socket.SOCK_STREAM)
-    family, *_, where = min(found)  # IPv4 first
+    family, *_, where = min(found)  # IPv4 comes first.
     return socket.create_server(where, family=family, backlog=socket.SOMAXCONN)
 
 
@@ -69,7 +69,7 @@ def dial(address: Address, credentials: Credentials) -> handshake.Channel:
     except TimeoutError:
         raise Unreachable("timed out") from None
     try:
-        if sock.getsockname() == sock.getpeername():  # TCP allows it, if nobody has the port yet
+        if sock.getsockname() == sock.getpeername():  # TCP allows this if nobody has the port yet.
             raise ConnectionRefusedError("nobody listens there")
         _tune(sock)
         return credentials.prove(sock, dialled=True)
