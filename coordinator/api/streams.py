@@ -48,6 +48,13 @@ class Window:
         del self.members[closure := self._next.popleft()]
         return closure
 
+    def take_result(self) -> Closure | None:
+        """The next closure, if it has succeeded already."""
+        if not self._has_result():
+            return None
+        del self.members[closure := self._next.popleft()]
+        return closure
+
     def _has_result(self) -> bool:
         return bool(self._next) and self._next[0].state == SUCCEEDED
 
@@ -95,6 +102,7 @@ class Mapped(Source):
         self._window = Window(closures, ordered=ordered)
         self._unqueued: Closure | None = None
         self._batch_size = 1
+        self._refill_at = 0
         self._was_interrupted = False
 
     async def take(self) -> Any:
@@ -116,10 +124,12 @@ class Mapped(Source):
         self._closures.cancel(rest, from_finalizer=from_finalizer)
 
     async def _take(self) -> Any:
-        await self._fill()
-        if not self._window.members:
+        window = self._window
+        if len(window.members) <= self._refill_at:
+            await self._fill()
+        if not window.members:
             return END
-        closure = await self._window.take()
+        closure = window.take_result() or await window.take()
         if closure.state != SUCCEEDED:
             await self._closures.succeeded(closure, blame_root=True)
         self._batch_size = closure.function.batch_size.count
@@ -129,6 +139,7 @@ class Mapped(Source):
         """Keep every worker two batches ahead, and read no further than that."""
         closures, window = self._closures, self._window
         ahead = 2 * max(closures.waits.core.worker_count, 1) * (self._batch_size + 1)
+        self._refill_at = ahead - self._batch_size
         while len(window.members) < ahead:
             if self._unqueued is None:
                 if (item := next(self._items, END)) is END:

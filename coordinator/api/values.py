@@ -75,6 +75,9 @@ class AsyncRemoteValue(BaseValue[T]):
         return self._read()
 
 
+_KINDS = {RemoteValue, AsyncRemoteValue}
+
+
 def parts_of(value: BaseValue[Any]) -> tuple[Closures, Closure]:
     return value._closures, value._closure  # noqa: SLF001
 
@@ -95,20 +98,28 @@ def by_closure(closures: Closures, handles: Iterable[Any]) -> dict[Closure, Base
 async def fetch_all(structure: Any) -> Any:
     if isinstance(structure, Iterator | Set | ValuesView | deque):
         structure = list(structure)
-    wanted = [parts_of(value) for value in _handles_in(structure)]
-    for closures, closure in wanted:
-        if closure.state != SUCCEEDED:
-            await closures.settled(closure)
-        if closure.state == SUCCEEDED:
-            continue
-        core = closures.waits.core
-        if closure.state == FAILED and not closure.options.isolate and core.error:
-            await closures.waits.calm()  # It may not have been the first to fail.
-        # An error that has been reported is raised again only if its own closure is being fetched.
-        own_errors = (each.failure for _, each in wanted if each.state == FAILED)
-        is_relevant = closure.failure is core.error or closure.failure in own_errors
-        await closures.succeeded(closure, blame_root=is_relevant)
-    return _replace(structure, BaseValue._read)  # noqa: SLF001
+    # A flat list is by far the commonest, and going through it needs no recursion.
+    is_flat = type(structure) is list and set(map(type, structure)) <= _KINDS
+    values = structure.copy() if is_flat else _handles_in(structure)
+    for value in values:
+        if value._closure.state != SUCCEEDED:  # noqa: SLF001
+            await _succeeded(value, values)
+    read = BaseValue._read  # noqa: SLF001
+    return list(map(read, values)) if is_flat else _replace(structure, read)
+
+
+async def _succeeded(value: BaseValue[Any], among: list[BaseValue[Any]]) -> None:
+    closures, closure = parts_of(value)
+    await closures.settled(closure)
+    if closure.state == SUCCEEDED:
+        return
+    core = closures.waits.core
+    if closure.state == FAILED and not closure.options.isolate and core.error:
+        await closures.waits.calm()  # It may not have been the first to fail.
+    # An error that has been reported is raised again only if its own closure is being fetched.
+    own_errors = (each.failure for _, each in map(parts_of, among) if each.state == FAILED)
+    is_relevant = closure.failure is core.error or closure.failure in own_errors
+    await closures.succeeded(closure, blame_root=is_relevant)
 
 
 def _handles_in(structure: Any) -> list[BaseValue[Any]]:

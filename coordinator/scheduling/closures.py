@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pickle import loads
 from typing import Any
 
 from coordinator import checks
@@ -109,8 +110,10 @@ class Closures:
     # The whole queue
 
     async def join(self, timeout: float | None = None) -> bool:
-        if self.done_without_error():
-            return await self.waits.until_or_error(lambda: True, timeout=timeout)
+        # Only the loop can add a barrier, and a caller that will not wait has no need of one.
+        if self.done_without_error() or (timeout == 0 and not self._core.has_open_partial_run):
+            is_over = self._core.is_done if timeout == 0 else lambda: True
+            return await self.waits.until_or_error(is_over, timeout=timeout)
         barrier = self.waits.call(self._core.add_barrier)
         return await self.waits.until_or_error(lambda: barrier.has_passed, barrier, timeout=timeout)
 
@@ -176,9 +179,10 @@ class Closures:
 
 
 def value_of(closure: Closure) -> Any:
-    assert closure.value is not None
+    value = closure.value
+    assert value is not None
     try:
-        return unpack(closure.value)
+        return loads(value) if type(value) is bytes else unpack(value)
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
         raise SerializationError(f"the result of {closure} does not unpickle: {problem}") from error

@@ -24,6 +24,7 @@ T = TypeVar("T")
 class VirtualSystem(System):
     def __init__(self, process: SimulatedProcess) -> None:
         self.now = process.world.now
+        self.spin = lambda look: False
         self._process = process
         self._world = process.world
 
@@ -36,10 +37,10 @@ class VirtualSystem(System):
     def poller(self) -> Poller:
         return Poller(Selector(), self.socketpair())
 
-    def wait_for(self, link: Link, seconds: float) -> bool:
+    def wait_for(self, link: Link, seconds: float | None) -> bool:
         socket: Any = link.socket
         assert isinstance(socket, Socket)
-        return wait(socket.is_readable, seconds) if seconds else socket.is_readable()
+        return wait(socket.is_readable, seconds) if seconds != 0 else socket.is_readable()
 
     def lock(self) -> Any:
         return _Lock(self._process)

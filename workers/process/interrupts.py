@@ -7,8 +7,7 @@ whenever raising would be unsafe. It raises at most once for a closure, which le
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -72,16 +71,17 @@ class InterruptGuard:
             self._raised_for = 0
         return isinstance(error, Interrupted)
 
-    @contextmanager
-    def mask(self) -> Iterator[None]:
+    def mask(self) -> "InterruptGuard":
         """Put off an interrupt until the block ends. Other threads are never interrupted."""
-        step = threading.get_ident() == self.thread
-        self._masks += step
-        try:
-            yield
-        finally:
-            self._masks -= step
-        self.check()
+        return self
+
+    def __enter__(self) -> None:
+        self._masks += threading.get_ident() == self.thread
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._masks -= threading.get_ident() == self.thread
+        if kind is None and self.is_cancelled:
+            self.check()
 
     def is_pending(self) -> bool:
         """For a wait inside one `mask`: whether leaving that block would raise."""

@@ -14,6 +14,7 @@ from types import CoroutineType
 from typing import Any, TypeVar
 
 from workers.common.queues import InterruptSafeQueue
+from workers.common.spinning import Spinner
 from workers.process.coroutines import run_coroutine
 from workers.process.interrupts import InterruptGuard
 from workers.wire.transport.link import Link
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 class System:
     now: Callable[[], float] = time.monotonic
+    spin: Callable[[Callable[[float], object]], bool] = Spinner().spin
 
     def hostname(self) -> str:
         return socket.gethostname()
@@ -34,11 +36,13 @@ class System:
     def poller(self) -> Poller:
         return Poller()
 
-    def wait_for(self, link: Link, seconds: float) -> bool:
+    def wait_for(self, link: Link, seconds: float | None) -> bool:
         """Whether, within `seconds`, the link has something to read or room for its backlog."""
         ready = select.poll()
         ready.register(link.socket, select.POLLIN | (select.POLLOUT if link.backlog_bytes else 0))
-        return bool(ready.poll(seconds * 1000))
+        if seconds != 0 and self.spin(ready.poll):
+            return True
+        return bool(ready.poll(seconds and seconds * 1000))
 
     def lock(self) -> threading.Lock:
         return threading.Lock()

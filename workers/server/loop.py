@@ -52,7 +52,7 @@ class Server:
                         break
             elif self._objects.has_garbage:
                 self._collect_garbage()
-            else:
+            elif not self._arguments.system.spin(poller.serve):
                 poller.serve(None)
             if waiting:
                 self._answer_next()

@@ -43,6 +43,7 @@ class CoordinatorLink:
     def next(self) -> Message:
         with self._reading:
             while not self._waiting:
+                self._system.wait_for(self._link, None)
                 self._read()
             return self._waiting.popleft()
 

@@ -17,12 +17,15 @@ from workers.wire.memory import blocks
 from workers.wire.protocol.base import Parcel, Payload, check_size
 from workers.wire.serialization import compiled, script
 from workers.wire.serialization.arrays import reduce_array
+from workers.wire.serialization.tensors import reduce_tensor
 
 MIN_OUT_OF_BAND_BYTES = 64 * 1024  # Anything smaller arrives in one read, with its message.
 MAX_INLINE_BYTES = 256 * 1024
 
 # Immutable, small, and the same to pickle as to cloudpickle.
 ATOMS = frozenset({type(None), bool, int, float, complex})
+
+_NO_ARGUMENTS = pickle.dumps(((), {}), 5)
 
 
 class Buffers(Enum):
@@ -39,6 +42,8 @@ def pack(
 ) -> Payload:
     if type(value) in ATOMS and len(data := pickle.dumps(value, 5)) <= MAX_INLINE_BYTES:
         return data
+    if type(value) is tuple and _is_no_arguments(value):
+        return _NO_ARGUMENTS
     smallest = 0 if buffers is Buffers.PUBLISH else MIN_OUT_OF_BAND_BYTES
     pieces: list[memoryview] = []
 
@@ -58,6 +63,10 @@ def pack(
         return Parcel(sizes, blocks.borrowed_block(pieces))
     shared, pooled = buffers is not Buffers.KEEP, buffers is Buffers.COPY
     return Parcel(sizes, blocks.copied_block(pieces, shared=shared, pooled=pooled))
+
+
+def _is_no_arguments(value: tuple[Any, ...]) -> bool:
+    return tuple(map(type, value[:3])) == (tuple, dict) and not any(value)
 
 
 def unpack(payload: Payload, *, read_only: bool = False) -> Any:
@@ -96,10 +105,12 @@ class _Pickler(Pickler):
     keeps_compiled: bool
 
     def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType and value.__module__ in _OUR_REBUILDERS:
+            return NotImplemented  # It goes by name, and cloudpickle is slow to find that out.
         if isinstance(value, Handle):
             self.handles.append(value)
-            return NotImplemented
-        kind = type(value)
+            return value.__reduce__()
         if kind is CodeType:
             return _load_code, (marshal.dumps(value),)
         if (reduction := reduce_array(value)) is not None:
@@ -167,6 +178,7 @@ def _load_code(data: bytes) -> CodeType:
     return code
 
 
+_OUR_REBUILDERS = frozenset({Handle.__module__, reduce_array.__module__, reduce_tensor.__module__})
 _ADVICE = (
     " What crosses between processes must pickle; build locks, files and connections where they "
     "are used, or with `per_worker`."
