@@ -135,23 +135,22 @@ class RestoreJob(Job):
         """All its shards load at once, and each of them one saved shard at a time."""
         transfers = self._transfers
         wanted = [parts.sources(entry, index, part) for index in range(len(entry.parts))]
+        remotes, building = [remote for remote, _ in entry.parts], None
         for sources in itertools.zip_longest(*wanted):
-            wave = [
-                (*own, source) for own, source in zip(entry.parts, sources, strict=True) if source
-            ]
+            wave = [(remote, each) for remote, each in zip(remotes, sources, strict=True) if each]
             loading = [
                 transfers.start_loading(
                     remote, role.removeprefix(source.prefix), directory, file, proof
                 )
-                for remote, _, source in wave
+                for remote, source in wave
                 for role, file in part.files.items()
                 if role.startswith(source.prefix)
             ]
+            building = building or [transfers.rebuild(*each) for each in entry.parts]
             for finish in loading:
                 finish()
             with explained(entry, "restored"):
-                staging = [
-                    transfers.stage(remote, recipe, source.where) for remote, recipe, source in wave
-                ]
-                for pending in staging:
+                for pending in building:
+                    transfers.result(pending)
+                for pending in [transfers.stage(remote, source.where) for remote, source in wave]:
                     transfers.result(pending)

@@ -21,7 +21,7 @@ from workers.common.errors import CheckpointError, CoordinatorClosed, Serializat
 from workers.common.files import PIECE_BYTES, FileAddress, Piece
 from workers.common.hosted import Remote
 from workers.wire.protocol.base import Payload, Request
-from workers.wire.protocol.server import AddPiece, LoadFile, ReadPiece, Stage, WriteFile
+from workers.wire.protocol.server import AddPiece, LoadFile, ReadPiece, Rebuild, Stage, WriteFile
 from workers.wire.serialization.payloads import pack
 
 
@@ -73,9 +73,12 @@ class Transfers:
 
         return finish
 
-    def stage(self, remote: Remote, recipe: Payload, where: object) -> Pending:
+    def rebuild(self, remote: Remote, recipe: Payload) -> Pending:
+        return self._ask(remote, Rebuild(0, self._job, remote.handle, recipe))
+
+    def stage(self, remote: Remote, where: object) -> Pending:
         packed = None if where is None else pack(where)
-        return self._ask(remote, Stage(0, self._job, remote.handle, recipe, packed))
+        return self._ask(remote, Stage(0, self._job, remote.handle, packed))
 
     def _ask_directly(
         self, remote: Remote, request: Callable[[Payload], Request], address: FileAddress

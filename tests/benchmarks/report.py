@@ -12,6 +12,7 @@ from tests.benchmarks.contestants import LABELS, NEEDS, PEERS
 from tests.benchmarks.rows import PERIODS, TRAINERS
 
 VERDICTS = {True: "met", False: "**short**", None: "not judged"}
+STALLED = 0.05  # A job with a lower share has hardly taken a step since the first kill.
 HEADLINES = {"tiny", "round-trip", "server-10k", "server-1m", "error-looping", "sigkill", "start"}
 HEADLINES |= {"memory", "versus-graph", "versus-map", "versus-empty"}
 
@@ -116,8 +117,8 @@ def _fate(results, trainer, period):
     share, skipped, lost, equal = (results.median((trainer, f"kills-{period}-{n}")) for n in names)
     if share is None:
         return "failed"
-    if lost:
-        return f"{share:.2f}, lost the weights"
+    if lost or share < STALLED:
+        return f"{share:.2f}, {'lost the weights' if lost else 'stalled'}"
     notes = [f"{skipped:.0f} records skipped"] * bool(skipped)
     notes += ["same weights" if equal else "other weights"] * bool(period)
     return ", ".join([f"{share:.2f}", *notes])

@@ -2,7 +2,8 @@
 
 A contribution is a number or an array, or a nest of them in lists, tuples, dicts and JAX pytrees.
 `Sum.of` wraps one, sums are added with `+`, and `result` gives a nest of the same structure again.
-A None in a nest is a missing value: it adds nothing, and stays None if it is missing everywhere.
+Adding uses up the sum on the left. A None in a nest is a missing value: it adds nothing, and stays
+None if it is missing everywhere.
 """
 
 import copy
@@ -41,6 +42,7 @@ class Sum:
 class _Leaf:
     total: Any
     dtype: Any  # An array's own dtype, which the total may have been widened from.
+    is_ours: bool = False  # Whether we made the total by adding, so that nobody else holds it.
 
 
 @dataclass(frozen=True)
@@ -81,12 +83,22 @@ def _add(left: Any, right: Any, path: str) -> Any:
         )
     if isinstance(left, _Leaf):
         dtype = left.dtype if left.dtype == right.dtype else None
-        return _Leaf(_widen(left.total) + _widen(right.total), dtype)
+        return _Leaf(_plus(left, _widen(right.total)), dtype, is_ours=True)
     if isinstance(left, InOrder):
         return InOrder(left + right)
     if isinstance(left, _Pytree):
         return _Pytree(left.definition, _add(left.leaves, right.leaves, path))
     return _map(left, lambda key: _add(left[key], right[key], f"{path}[{key!r}]"))
+
+
+def _plus(left: _Leaf, right: Any) -> Any:
+    """Adding in place spares a large allocation, whose page faults cost more than the sum."""
+    total = _widen(left.total)
+    is_alike = type(total) is type(right) and hasattr(total, "dtype") and total.dtype == right.dtype
+    if left.is_ours and is_alike:
+        total += right
+        return total
+    return total + right
 
 
 def _unwrap(node: Any, divisor: float | None) -> Any:

@@ -28,6 +28,7 @@ from workers.wire.protocol.server import (
     FileRequest,
     LoadFile,
     ReadPiece,
+    Rebuild,
     Stage,
     WriteFile,
 )
@@ -77,12 +78,14 @@ class Transfers:
                 piece = memoryview(unpack(request.piece))
                 (kept := allocate(len(piece)))[:] = piece  # This frees the sender's shared memory.
                 self._arriving(request).append(kept)
+            case Rebuild(_, job, handle, recipe):
+                self._jobs[job].staged[handle] = build(recipe)
             case Stage():
                 self._stage(request, self._jobs[request.job])
             case Commit(_, job, handles):
                 staged = self._jobs.pop(job, _Job()).staged
                 if not staged.keys() >= set(handles):
-                    raise ServerLost("a server was lost during the restore. Restore again.")
+                    raise _lost_in_restore()
                 self._replace({handle: staged.pop(handle) for handle in handles})
             case _:
                 raise CoordinatorError(f"a server cannot answer {type(request).__name__}")
@@ -104,7 +107,9 @@ class Transfers:
         for name, pieces in arrived.items():
             files[name] = FileInPieces(pieces)
             pieces.clear()
-        fresh = job.staged[stage.handle] if stage.handle in job.staged else build(stage.recipe)
+        if stage.handle not in job.staged:
+            raise _lost_in_restore()
+        fresh = job.staged[stage.handle]
         if stage.where is None:
             job.staged[stage.handle] = snapshot.revive(files, fresh)
         else:
@@ -114,6 +119,10 @@ class Transfers:
 def build(recipe: Payload) -> Any:
     make, args, kwargs = unpack(recipe)
     return make(*args, **kwargs)
+
+
+def _lost_in_restore() -> ServerLost:
+    return ServerLost("a server was lost during the restore. Restore again.")
 
 
 def _write(address: FileAddress, data: memoryview) -> str | None:

@@ -55,7 +55,7 @@ class Kills(Trial):
             return [steps[-1].reached - steps[-1].held]
         if figure == "lost":
             return [max(step.held for step in steps) - steps[-1].held]
-        digests = {step.reached: step.digest for step in calm}
+        digests = {step.reached: step.digest for step in calm if step.digest}
         last = [step for step in steps if step.reached in digests][-1]
         return [float(last.digest == digests[last.reached])]
 

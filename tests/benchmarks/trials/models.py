@@ -77,7 +77,7 @@ def make_layers():
 
 def dense_step(model):
     with model.step() as net:
-        net(torch.ones(256)).sum().backward()
+        net(torch.ones(256)).tanh().mean().backward()
 
 
 def make_table(rows):

@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 RANKS, ACCELERATOR_SECONDS, MAX_RECORDS = 4, 0.2, 4096
+DIGEST_EVERY = 10  # A digest at every step would slow the steps down.
 
 
 def announce(folder, rank):
@@ -46,7 +47,10 @@ def make_loss(net, record):
 
 def note_step(folder, net):
     held = net.tally.detach().nonzero()
-    digest = zlib.crc32(net[0].weight.detach().numpy())
+    digest = 0
+    if (int(held.max()) // RANKS) % DIGEST_EVERY == 0:
+        for parameter in net.parameters():
+            digest = zlib.crc32(parameter.detach().numpy(), digest)
     with open(folder / "steps", "a") as file:
         file.write(f"{time.monotonic()} {len(held)} {int(held.max()) + 1} {digest}\n")
 

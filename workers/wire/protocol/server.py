@@ -104,15 +104,22 @@ class AddPiece(FileRequest):
     piece: Payload
 
 
+class Rebuild(Request):
+    """Build a new object for the files to go into. This overlaps with reading them."""
+
+    job: int
+    handle: int
+    recipe: Payload
+
+
 class Stage(Request):
-    """Load the files that have come into a new object. Callers see that only after `Commit`.
+    """Load the files that have come into the new object. Callers see that only after `Commit`.
 
     With `where`, they are one of several saved shards, which go into the same new object.
     """
 
     job: int
     handle: int
-    recipe: Payload
     where: Payload | None = None
 
 
