@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST ?= .venv-lowest
+QUICK := -m "not slow" --numprocesses auto --maxprocesses 4
 
 .PHONY: demo test test-all test-gpu test-lowest lint bench soak
 .PRECIOUS: $(VENV)/.with-%
@@ -11,7 +12,7 @@ demo: $(VENV)/.with-examples
 	$(BIN)/python examples/digits.py run
 
 test: $(VENV)/.with-test
-	$(BIN)/python -m pytest -m "not slow"
+	$(BIN)/python -m pytest $(QUICK) $(ARGS)
 
 test-all: $(VENV)/.with-test-all
 	$(BIN)/python -m pytest
@@ -20,7 +21,7 @@ test-gpu: $(VENV)/.with-test-all
 	$(BIN)/python -m pytest tests/torch/test_gpu.py
 
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/python -m pytest -m "not slow" $(ARGS)
+	$(LOWEST)/bin/python -m pytest $(QUICK) $(ARGS)
 
 lint: $(VENV)/.with-test-all
 	$(BIN)/ruff check .

@@ -79,8 +79,8 @@ class BaseCoordinator(HasMode[M]):
             grace: How long a cancelled closure has to stop before its worker is killed.
             heartbeat_timeout: How long a process may be frozen, or a host silent.
             start_timeout: How long work may wait while no worker or server is ready.
-            server_timeout: How long a server may take to confirm a cancel-all or a lost worker.
-                It confirms between methods, so this must exceed the longest hosted method.
+            server_timeout: How long a server may take to confirm that it refuses the writes of
+                cancelled closures or a lost worker. Keep it above the longest hosted method.
             server_grace: How long a remote host keeps its servers after SIGTERM, for a last save.
             setup: Called with the worker, once in each worker process, before any closure.
             server_setup: Called once in each server process, before any object is built there.
@@ -91,7 +91,7 @@ class BaseCoordinator(HasMode[M]):
                 cores are shared among its workers, so the last bits of results follow their number.
             gpus_per_worker: How many of its host's GPUs each worker sees. With a fraction,
                 workers share one. By default each sees them all.
-            async_backend: The loop for `async def` closures that name neither library.
+            async_backend: The loop for `async def` closures that mention neither asyncio nor trio.
             progress: Show a bar, in a terminal or a notebook.
             trace: Where to write a Chrome trace, for Perfetto or `coordinator timeline`.
             metrics: Serve Prometheus metrics on a loopback port or at "HOST:PORT", or add them
@@ -327,5 +327,5 @@ def _gpus(value: Any) -> float | None:
     if value is None:
         return None
     if not isinstance(value, int | float) or not (0 <= value < 1 or (value > 0 and value % 1 == 0)):
-        raise ValueError(f"`gpus_per_worker` must be a whole number or below 1, not {value!r}")
+        raise ValueError(f"`gpus_per_worker` must be a count, or between 0 and 1, not {value!r}")
     return float(value)

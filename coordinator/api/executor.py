@@ -29,5 +29,5 @@ class Executor(concurrent.futures.Executor):
         self._futures.shut_down(wait, cancel_futures)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # Where waiting is refused, the refusal must not replace a cancellation or an error.
+        # Waiting on the coordinator's own loop raises, which would hide the block's exception.
         self.shutdown(wait=kind is None or self._futures.can_wait())

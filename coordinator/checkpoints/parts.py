@@ -19,7 +19,9 @@ class Source(NamedTuple):
     """A saved shard that one of this run's objects loads."""
 
     prefix: str  # The names of its files start with this.
-    where: object = None  # Unless this is None, the object loads several, and gets this with each.
+    # This is set if the number of shards has changed. For a variable it is an offset in rows, and
+    # for a model it says whether this is the last saved shard.
+    where: object = None
 
 
 def prefix(kind: str, shards: int, index: int) -> str:
@@ -48,7 +50,7 @@ def sources(entry: Entry, index: int, part: StoredPart) -> list[Source]:
     if saved == now:
         return [Source(names[index])]
     if entry.kind != "variable":
-        return [Source(name, where=name == names[-1]) for name in names]  # It says which is last.
+        return [Source(name, where=name == names[-1]) for name in names]
     rows = entry.info["shape"][0]
     first, end = row_bounds(rows, now)[index : index + 2]
     spans = zip(names, pairwise(row_bounds(rows, saved)), strict=True)

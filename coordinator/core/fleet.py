@@ -16,7 +16,11 @@ DYING_SECONDS = 0.5  # A worker whose connection has broken gets this long to di
 
 
 class Fleet:
-    """Owns the live workers. Which workers should exist, and where, is for `Staffing` to decide."""
+    """Owns the live workers. Which workers should exist, and where, is for `Staffing` to decide.
+
+    A *retiring* worker finishes its batch and is then told to stop. A *doomed* one is stopping,
+    killed or disconnected, and is sent nothing more.
+    """
 
     def __init__(self, effects: Effects, timers: Timers, settings: Settings) -> None:
         self.workers: dict[int, Worker] = {}
@@ -52,7 +56,7 @@ class Fleet:
             self.send(worker, message, prepares=prepares)
 
     def prepared(self, worker: Worker, failure: Failure | None) -> None:
-        if failure is not None:
+        if failure is not None:  # Only `setup` fails here. A handle's error waits for a closure.
             worker.start_failure = failure
             self.kill(worker, "failed in `setup`")
         if worker.start_failure is not None:
@@ -111,7 +115,7 @@ class Fleet:
         self._effects.hang_up(worker.id)
 
     def _kill_overdue(self, worker: Worker) -> None:
-        if worker.is_connected:
+        if worker.is_connected or worker.is_retiring:
             worker.outstayed_grace = True
             self._effects.log("worker_killed", WARNING, **worker.describe())
             self.kill(worker, f"was killed for not stopping in {self._settings.grace:g} s")

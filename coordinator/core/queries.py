@@ -20,7 +20,8 @@ _SETTLING = (Phase.WINDING_DOWN, Phase.DRAINING, Phase.CLOSING)
 class Queries:
     """The half of `CoordinatorState` that changes nothing.
 
-    Each property reads a single value, so any thread may use it without the runtime's lock.
+    The methods need the runtime's lock. Any thread may read a property without it, as a hint that
+    may already be out of date.
     """
 
     _scheduler: Scheduler
@@ -54,7 +55,7 @@ class Queries:
 
     @property
     def is_draining(self) -> bool:
-        """Whether an error or a cancel-all is still stopping closures."""
+        """Whether closures are still stopping after an error, a cancel-all or a close."""
         return self._queue.phase in _SETTLING
 
     @property
@@ -104,6 +105,7 @@ class Queries:
 
     @property
     def is_held(self) -> bool:
+        """Whether a save or a restore is under way."""
         return self._checkpointer is not None
 
     @property
@@ -144,7 +146,7 @@ class Queries:
         )
 
     def process_ids(self) -> dict[str, int]:
-        """The ids of the live processes, by names such as "worker 0" and "server 1"."""
+        """The core's own ids for the live processes, by names such as "worker 0" and "server 1"."""
         workers = {f"worker {each.slot.index}": id for id, each in self._fleet.workers.items()}
         return workers | {f"server {each.index}": id for id, each in self._servers.by_id.items()}
 

@@ -9,15 +9,20 @@ This is what happens from an error to the next closure that is accepted:
 1. `mark_failed` calls `cancel_all`, which keeps the error and starts a new generation. Queued
    closures are cancelled, and the attempts in flight become draining. The runtime is asked to
    cancel the cancellation manager, on which the user may have hung work of their own.
-2. The queue's owner sees the new generation. It interrupts the old attempts, and has the servers
+2. `CoordinatorState` sees the new generation. It interrupts the old attempts, and has the servers
    refuse their writes. An old attempt that comes back settles its own closure and does nothing
    else: it never touches `inflight`, starts another cancel-all, or is retried.
 3. When no attempt is draining, the manager's callbacks have run (`manager_cancelled`) and the
-   servers have confirmed, the owner calls `finish_draining`. That asks for a fresh manager.
+   servers have confirmed, it calls `finish_draining`. That asks for a fresh manager.
 4. The user's next call that waits on the queue gets the error from `report_error`, and raises it.
    Only then does `put` accept closures again.
 
-A cancel-all that the user asks for has no error, and so skips the last step.
+A cancel-all that the user asks for has no error, and so skips the last step. The end of a dataset
+is a gentler error: step 1 waits until the closures that have begun are done, retries included.
+
+Of a closure's fields, `attempt` counts the attempts that were lost with their workers, and
+`is_stopping` says that the user or a timeout has cancelled it alone. Its `placement` chooses its
+worker, and is what calls `take` and the `mark_` methods.
 """
 
 from collections import Counter, deque
@@ -162,7 +167,7 @@ class ClosureQueue:
 
     def mark_cancelled(self, closure: Closure, cause: Failure | None = None) -> None:
         """Settle a closure that is no longer running. One that was stopped by its timeout fails."""
-        has_timed_out = closure.failure is not None
+        has_timed_out = closure.failure is not None  # Only a timeout sets this before the end.
         closure.failure = closure.failure or cause or self.error
         self._settle([closure], FAILED if has_timed_out else CANCELLED)
 
@@ -176,6 +181,7 @@ class ClosureQueue:
     # From one generation to the next
 
     def cancel_all(self, error: Failure | None = None, *, queued_become: int = CANCELLED) -> None:
+        """Queued closures become FAILED only if the error is that no worker could start."""
         # The first error is the one that is kept, but any error outranks the end of the data.
         is_outranked = self.phase is Phase.WINDING_DOWN and error is not None
         if self.error is None or is_outranked:
@@ -222,7 +228,10 @@ class ClosureQueue:
             self._start_generation(DEBUG, "closing", CANCELLED)
 
     def recount(self, attempts: Sequence[Closure]) -> None:
-        """Repair the counts from the attempts that really exist, after an interrupted call."""
+        """Repair the counts after Ctrl-C has broken into `put` or `take`.
+
+        The closure of that call is neither queued nor among `attempts`, and counts as cancelled.
+        """
         self.draining = sum(map(self.is_draining, attempts))
         self.inflight = len(attempts) - self.draining
         known = self.totals.settled.total() + self._backlog.count + len(attempts)

@@ -40,7 +40,7 @@ def _views(
     metrics: "MetricsTarget | None",
     top: bool,
 ) -> Iterator[View]:
-    if top and memfd.IS_AVAILABLE:
+    if top and memfd.is_available():
         from coordinator.observing.top import Top
 
         yield Top()

@@ -5,7 +5,7 @@ methods, with its arguments:
 
     read(query)          runs here and now, and must change nothing
     call(command)        runs on the loop's thread, and returns its result
-    send(command)        is the same, but never waits for a loop that the caller may be holding up
+    send(command)        returns nothing, and in the async API does not wait for the loop
     call_soon(command)   never waits, and is safe in a finalizer or a signal handler
 
 Commands run on the loop's thread because Ctrl-C cannot land there, halfway through one. The
@@ -110,7 +110,7 @@ class Runtime:
         try:
             return self._post(outcome, partial(command, *args, **kwargs))
         except KeyboardInterrupt:
-            # The command may be waiting for the loop. It must not take effect later, by surprise.
+            # Wait until the command has run, so that it cannot take effect after the Ctrl-C.
             self._post(Outcome(), lambda: None)
             raise
 
@@ -192,7 +192,10 @@ class Runtime:
                 self._turn(jobs)
 
     def _turn(self, jobs: list[Callback], has_listened: bool = True) -> None:
-        """Run the jobs and the core under the lock, and then whatever may be the user's code."""
+        """Run the jobs and the core under the lock, and then whatever may be the user's code.
+
+        `has_listened` says whether the connections were polled for this turn.
+        """
         core, effects = self.core, self.core.effects
         with self._lock:
             self._read_clock()
@@ -262,7 +265,7 @@ class Runtime:
         outcome.capture(command)
         if self._has_ended:
             outcome.publish()
-        else:  # The caller goes on only when the core has drawn its conclusions.
+        else:  # The caller goes on only after `core.advance` has run.
             self._replies.append(outcome.publish)
 
     def _on_env(self, index: int, env: dict[str, str] | Failure) -> None:

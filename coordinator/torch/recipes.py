@@ -25,7 +25,7 @@ class Recipe(NamedTuple):
 
 
 def build_module(source: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
-    """Every server and worker builds with the same seed, and so gets the same weights."""
+    """Weights that come from PyTorch's CPU generator are the same on every server and worker."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         module = source if isinstance(source, nn.Module) else source()

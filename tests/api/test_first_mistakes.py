@@ -102,7 +102,7 @@ def test_work_that_the_end_of_the_program_loses_is_warned_of(tmp_path, ending, w
 @pytest.mark.parametrize(
     ("module", "extra", "use"),
     [
-        ("fsspec", "checkpoints", lambda c: c.checkpoints("memory://run")),
+        ("numpy", "checkpoints", lambda c: c.checkpoints("run")),
         ("numpy", "numpy", lambda c: c.variable(0)),
         ("prometheus_client", "metrics", lambda c: coordinator.Coordinator(0, metrics=0)),
         ("greenlet", "testing", lambda c: importlib.import_module("coordinator.testing")),

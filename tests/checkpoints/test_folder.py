@@ -302,10 +302,10 @@ def test_a_reader_follows_a_run_that_deletes_what_it_is_reading(tmp_path, monkey
     writer = Folder(tmp_path, keep=1)
     save(writer, 1)
 
-    def open_late(self, directory, name, mode, plain=Disk.open):
+    def open_late(self, directory, name, plain=Disk.open):
         if (directory, name) == ("ckpt-1", DATA):
             save(writer, 2)
-        return plain(self, directory, name, mode)
+        return plain(self, directory, name)
 
     monkeypatch.setattr(Disk, "open", open_late)
     assert loaded_step(Folder(tmp_path)) == 2

@@ -196,5 +196,5 @@ def test_closing_settles_everything_even_if_a_worker_never_answers():
     while not world.core.is_finished:
         world.wait(0.01)
     assert states(*closures) == ["cancelled"] * 3
-    assert world.now == pytest.approx(4, abs=0.02)
+    assert world.now == pytest.approx(3 * 1 + 2, abs=0.02)
     assert world.managers_cancelled == 1

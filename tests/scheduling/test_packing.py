@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from coordinator.scheduling.options import DEFAULT_OPTIONS
 from coordinator.scheduling.packing import Packer
-from workers.wire.serialization.functions import WHOLE, load_code, with_changes
+from workers.wire.serialization.functions import WHOLE, use_code, with_changes
 from workers.wire.serialization.payloads import unpack
 
 MODULE = """
@@ -25,7 +25,7 @@ def as_a_worker_runs(closure):
     args, _, extra = unpack(closure.arguments)
     if closure.function.code == WHOLE:
         return extra(*args)
-    base, names = load_code(closure.function.code)
+    base, names = use_code(closure.function.code)
     return (with_changes(base, names, extra) if extra else base)(*args)
 
 

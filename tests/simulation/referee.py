@@ -44,6 +44,7 @@ class Referee(SimulatedCluster):
         self.records = {}
         self.cancelled = set()  # closures, at the program's wish
         self.micro_batches = set()  # A loop of steps cancels its own whenever it is abandoned.
+        self.places = {}  # This has the open loop's micro-batches, by step and rank.
         self.may_lose_servers = self.resets_servers = False
         self._unsettled = {}  # each with the generation in which it was scheduled
         self._outcomes = {}
@@ -79,6 +80,13 @@ class Referee(SimulatedCluster):
         self.steps[number] = steps
         self.attempts[number].append(attempt)
         return attempt
+
+    def began_micro_batch(self, context):
+        """Only the loss of its own worker, or a rollback, has a micro-batch run again."""
+        closure = self.closures[context._attempt.closure]
+        if not (closure.is_settled or closure.is_stopping or self.may_lose_servers):
+            first = self.places.setdefault((context.step, context.rank), closure)
+            self.require(first is closure, "was computed again, though its worker lived", closure)
 
     def applied(self, number, nth, generation, reply):
         core, closure = self.core, self.closures[number]

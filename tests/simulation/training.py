@@ -43,6 +43,7 @@ def _contribution(state, record, rank):
 
 def micro_batch(models, data, script, base, witness):
     me = coordinator.current()
+    closures.referee.began_micro_batch(me)
     record, states = next(data), [model.read() for model in models]
     for model, state in zip(models, states, strict=True):
         model.apply(_contribution(state, record, me.rank))
@@ -87,6 +88,7 @@ class Training:
         data = c.dataset(lambda shard: iter(shards[shard.index]), shards=len(shards))
         self._models = [await c.host(Weights) for _ in range(random.randint(1, 2))]
         kept += data, self._models
+        self._referee.places.clear()
         loop = c.steps(
             micro_batch,
             *(self._models, data, self._script(), self._base, closures.Witness()),

@@ -28,7 +28,7 @@ def kill_group(leader: int) -> None:
 
 
 def kill_adopted(own: Container[int]) -> None:
-    """Kill and reap every child but our `own`, and then those that they leave to us."""
+    """Kill and reap every child but our `own`, and then the orphans that we thereby adopt."""
     import psutil
 
     for _ in range(MAX_DEPTH):

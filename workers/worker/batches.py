@@ -180,7 +180,10 @@ class BatchRunner:
             error.add_note(f"Host {self._host} lacks that module. Install it there.")
         elif isinstance(error, AttributeError | PicklingError) and "__main__" in repr(error.args):
             error.add_note(script.REMEDY)
-        elif type(error).__name__ == "BdbQuit":
+        elif _is_from_debugger(error):
+            import bdb
+
+            error = bdb.BdbQuit().with_traceback(frames)
             error.add_note("A worker has no terminal. For a debugger, use `workers=0`.")
         return failures.capture(error)
 
@@ -194,6 +197,14 @@ class BatchRunner:
             f"the closure could not be unpickled on host {self._host}: "
             f"{type(error).__name__}: {error}." + (remedy if isinstance(error, ImportError) else "")
         )
+
+
+def _is_from_debugger(error: BaseException) -> bool:
+    """With no input, pdb raises BdbQuit, or from Python 3.14 SystemExit."""
+    modules = [
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    return modules[-1:] in (["bdb"], ["pdb"])
 
 
 def _timed(calls: Iterable[T], marks: list[float], now: Callable[[], float]) -> Iterator[T]:

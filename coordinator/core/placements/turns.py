@@ -1,7 +1,7 @@
 """Which shard each micro-batch reads: the unfinished ones in turn, as in a serial loop.
 
-This runs ahead of the datasets' own positions, which move only when a step is applied. Dropping it
-therefore forgets all that unapplied steps have read.
+This runs ahead of the datasets' own positions, which move only when a step is applied. So
+discarding a `Turns` undoes the reads of the steps that were not applied.
 """
 
 import dataclasses
@@ -21,8 +21,9 @@ class RunningShard:
     states: list[ShardState]
     is_busy: bool = False
     is_known: bool = False  # Whether a worker has looked to see if there is another record.
-    move_seconds: float = 0.0
-    waited_seconds: float = 0.0  # How long it has waited for its home while others were idle.
+    move_seconds: float = 0.0  # Another worker would take about this long to reach its position.
+    # For this long it has waited for the worker that has it open, while other workers were idle.
+    waited_seconds: float = 0.0
 
     @property
     def has_ended(self) -> bool:

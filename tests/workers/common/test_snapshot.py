@@ -87,7 +87,7 @@ def test_any_numpy_array_comes_back_equal_and_writable(array):
 
 def test_a_restored_array_can_be_resized_in_place():
     box = round_trip(rows=np.ones(2))
-    box.rows.resize(3)
+    box.rows.resize(3, refcheck=False)  # On Python 3.14, that check fails for any attribute.
     assert box.rows.tolist() == [1, 1, 0]
 
 

@@ -8,7 +8,6 @@ receiver that is killed only leaves a segment that the pool will evict in time.
 Mapping costs nearly as much as copying, so both sides keep their mappings for the next loan.
 """
 
-import ctypes
 import mmap
 import os
 import threading
@@ -86,6 +85,8 @@ def take(size: int, owner: object, *, pooled: bool) -> Segment | None:
 
 def borrow(fd: int, size: int) -> tuple[memoryview, Segment]:
     """View a segment that has arrived. It goes back when nothing views it any more."""
+    import ctypes
+
     if os.pread(fd, 1, 0) != _ON_LOAN:
         segment = Segment(fd, size)
         return memoryview(segment.map(size)), segment

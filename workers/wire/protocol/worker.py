@@ -67,7 +67,7 @@ class Signature(Struct, array_like=True, tag=True):
 class StepRank(Struct, array_like=True, tag=True):
     """A micro-batch's place in its step."""
 
-    round: int
+    round: int  # Each try at a step is a round, and has a number that is never used again.
     step: int
     rank: int
     ranks: int
@@ -87,7 +87,7 @@ class RunBatch(Message):
 
 
 class Deliver(Message):
-    """A feed for a running closure, or with no `name` one member's part of a collective.
+    """A named input for a partial run, or with no `name` one member's value in a collective.
 
     No `value` means that the feed will never come, or that the collective is complete.
     """
@@ -106,7 +106,7 @@ class Prepared(Message):
 
 
 class Ending(IntEnum):
-    """What became of the first closure in a batch that has no value."""
+    """Why a batch has fewer values than calls. If it has them all, this is NOT_STARTED too."""
 
     NOT_STARTED = 0
     RAISED = 1
@@ -149,6 +149,8 @@ class AwaitingFeed(Message):
 
 
 class Give(Message):
+    """A partial run sends one of its named outputs."""
+
     name: str
     value: Payload
 
