@@ -86,7 +86,7 @@ BOUNDS = {
     "Shared memory": "segments:MAX_OPEN_SEGMENTS,MAX_POOLED_SEGMENTS,MAX_POOLED_BYTES,IDLE_SECONDS",
     "Workers' output": "pipes:READ_BYTES forks:MAX_OUTPUT_BACKLOG",
     "A supervisor's clean-up": "clusters.local:EXIT_SECONDS",
-    "The handshake": "handshake:SECONDS,MAX_PENDING",
+    "The handshake": "handshake:SECONDS,MAX_PENDING,PATIENCE_SECONDS",
     "Silence": "tcp:SILENCE_SECONDS",
     "A host's wait": "route:BUSY_SECONDS",
     "One of your modules": "sources:MAX_BYTES,MAX_ENTRIES",

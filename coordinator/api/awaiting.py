@@ -242,7 +242,7 @@ def _opening(
                 await session.leave()
             except BaseException as raised:
                 error = raised  # It is raised outside, or the task group would wrap it.
-            session.start_closing(error)
+            session.note_ending(error)
             await coordinator.aclose()
         if error is not None:
             try:

@@ -258,17 +258,19 @@ class Coordinator(BaseCoordinator[Sync]):
         self._session.waits.check_open()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None = None, *_: object) -> None:
         try:
-            if error is None:
+            if kind is None:
                 drive(self._session.leave())
             elif isinstance(error, Exception | SystemExit):
                 drive(self._session.leave_after_error())
+        except BaseException as raised:
+            error = raised
+            raise
         finally:
-            try:
-                self._session.start_closing(sys.exception())
-            finally:
-                self.close()
+            self._session.note_ending(error)
+            del error  # Its traceback holds this frame.
+            self.close()
 
     def _start(self) -> None:
         self._closed = threading.Event()  # `Thread.join` is unreliable after a Ctrl-C.
@@ -285,7 +287,7 @@ class Coordinator(BaseCoordinator[Sync]):
         runtime, core = self._session.runtime, self._session.core
         error, unsettled = runtime.read(lambda: (core.error, core.queued + core.inflight))
         was_open = not (core.is_closed or runtime.is_forked)
-        self._session.start_closing(getattr(sys, "last_value", None))
+        self._session.note_ending(getattr(sys, "last_value", None))
         self.close()
         if was_open and (error or unsettled):
             unfinished = f"{unsettled} closure(s) unfinished"

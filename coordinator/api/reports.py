@@ -21,9 +21,8 @@ class Reports(Source):
         self._waits = closures.waits
         self._handles = by_closure(closures, handles)
         self._stale = deque(self._handles)  # Something may have happened to these.
-        self._heap: list[
-            tuple[int, int, Closure]
-        ] = []  # It is ordered by their oldest unread reports.
+        # It is ordered by the closures' oldest unread reports.
+        self._heap: list[tuple[int, int, Closure]] = []
         self._pushes = itertools.count()
         self._watched: dict[Closure, Callable[[], object]] = {}
 

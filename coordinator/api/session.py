@@ -116,8 +116,10 @@ class Session:
         except CoordinatorError as error:
             warnings.warn(f"a save in the background failed: {error}", RuntimeWarning, stacklevel=1)
 
-    def start_closing(self, error: BaseException | None = None) -> None:
+    def note_ending(self, error: BaseException | None) -> None:
         """`error` is what has ended the user's block, if anything."""
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             self.runtime.has_script_failed = True
+
+    def start_closing(self) -> None:
         self.runtime.call_soon(self.core.close)

@@ -48,11 +48,8 @@ class PeerEvents:
         dispatcher: Dispatcher,
         losses: Losses,
     ) -> None:
-        self._effects, self._timers, self._fleet = (
-            scheduler.effects,
-            scheduler.timers,
-            scheduler.fleet,
-        )
+        self._effects, self._timers = scheduler.effects, scheduler.timers
+        self._fleet = scheduler.fleet
         self._heartbeat_timeout = settings.heartbeat_timeout
         self._ids = ids
         self._staffing = staffing

@@ -339,17 +339,10 @@ class CoordinatorState(Queries):
         self._servers.close()
         for worker in self._fleet.workers.values():
             worker.closures = []
-        fleet, hosts = self._fleet, self._staffing.hosts
-        for part in (
-            fleet.workers,
-            fleet.idle,
-            hosts,
-            self._resources,
-            self._losses,
-            self._held_back,
-        ):
+        for peers in (self._fleet.workers, self._fleet.idle, self._staffing.hosts):
+            peers.clear()
+        for part in (self._resources, self._losses, self._held_back, self._timers):
             part.clear()
-        self._timers.clear()
         if self._queue.phase is Phase.CLOSING:
             self._queue.manager_cancelled()
             self._queue.finish_draining()

@@ -1,7 +1,7 @@
 """`c.diagnostics()`: what each host has, as told by a process that is thrown away afterwards."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import msgspec
 
@@ -12,9 +12,6 @@ from workers.supervisor.probes import SPARE_SECONDS
 from workers.wire.protocol.base import Reply
 from workers.wire.serialization import failures
 from workers.wire.serialization.payloads import dumps
-
-if TYPE_CHECKING:
-    pass
 
 Probes: TypeAlias = Mapping[str, Callable[[], object]]
 

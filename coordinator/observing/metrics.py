@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from http.server import ThreadingHTTPServer
 from socket import AF_INET, AF_INET6
 from socketserver import TCPServer
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -14,9 +14,6 @@ from prometheus_client.registry import Collector
 from coordinator.logs import log
 from coordinator.runtime.loop import Runtime
 from workers.wire.transport.tcp import Address
-
-if TYPE_CHECKING:
-    pass
 
 LOOPBACK = "127.0.0.1"
 REQUEST_SECONDS = 10.0

@@ -4,13 +4,10 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from coordinator.core import Statistics
 from coordinator.runtime.loop import Runtime
-
-if TYPE_CHECKING:
-    pass
 
 REFRESH_SECONDS = 0.2
 

@@ -11,7 +11,6 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -23,9 +22,6 @@ from coordinator.runtime.modes import Blocking
 from coordinator.runtime.waiting import Waits
 from workers.common.blocking import drive
 from workers.common.errors import CoordinatorClosed
-
-if TYPE_CHECKING:
-    pass
 
 MAX_VIEWERS = 16
 MAX_REQUEST_BYTES = 64

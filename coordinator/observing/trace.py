@@ -20,16 +20,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from logging import DEBUG
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from coordinator.core import SUCCEEDED, Closure, Event
 from coordinator.observing.text import printable, printable_lines
 from coordinator.runtime.loop import Runtime
 from workers.wire.protocol.base import Message
 from workers.wire.protocol.worker import BatchResult, Ending, RunBatch
-
-if TYPE_CHECKING:
-    pass
 
 WRITE_SECONDS = 0.1
 CLOSE_SECONDS = 30.0  # Closing waits this long for the disk.

@@ -32,9 +32,7 @@ class Packer:
 
     def __init__(self) -> None:
         self.own_handles: set[int] = set()
-        self.datasets: dict[
-            int, int
-        ] = {}  # For each handle that is a dataset, its number of shards.
+        self.datasets: dict[int, int] = {}  # This has each dataset's number of shards.
         self._keys = itertools.count()
         self._named: dict[int, tuple[Function, object]] = {}
         self._known: dict[int, _Known] = {}

@@ -26,9 +26,8 @@ class ServerCalls:
         async def result() -> R:
             return finish(await self.ask([self._invoke(call) for call in calls]))
 
-        result.__qualname__ = (
-            calls[0].name if calls else ""
-        )  # The "never awaited" warning shows it.
+        # Python's "never awaited" warning shows this name.
+        result.__qualname__ = calls[0].name if calls else ""
         try:
             return self._waits.mode.run(result())
         except RuntimeError as error:

@@ -114,9 +114,8 @@ def read_pieces(file: BinaryIO) -> Iterator[memoryview]:
 
 def allocate(size: int) -> memoryview:
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    with suppress(
-        AttributeError, OSError
-    ):  # Large pages are far quicker to fill, where they exist.
+    with suppress(AttributeError, OSError):
+        # Large pages are far quicker to fill, where they exist.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)[:size]
 

@@ -70,11 +70,8 @@ class Gang:
         return Dispatch.TAKEN
 
     def _fail_if_too_large(self) -> bool:
-        now, target, workers = (
-            self._scheduler.timers.now,
-            self._staffing.target,
-            len(self._fleet.workers),
-        )
+        now, target = self._scheduler.timers.now, self._staffing.target
+        workers = len(self._fleet.workers)
         self._short_since = min(self._short_since, now) if self.size > workers else math.inf
         may_fit = target is None or self.size <= target
         if may_fit and now < self._short_since + self._start_timeout:

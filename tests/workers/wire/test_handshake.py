@@ -110,8 +110,9 @@ def test_the_deadline_holds_even_for_a_peer_that_keeps_talking(pair):
         channel.read(1)
 
 
-def test_the_oldest_silent_caller_makes_way_and_a_good_one_gets_in(monkeypatch):
+def test_a_caller_waits_until_the_oldest_silent_one_has_had_its_time(monkeypatch):
     monkeypatch.setattr(handshake, "MAX_PENDING", 3)
+    monkeypatch.setattr(handshake, "PATIENCE_SECONDS", 999)
     credentials, admitted = Credentials(TOKEN), queue.SimpleQueue()
     with ExitStack() as sockets:
         listener = sockets.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -126,7 +127,11 @@ def test_the_oldest_silent_caller_makes_way_and_a_good_one_gets_in(monkeypatch):
         silent = [Channel(call()) for _ in range(3)]
         for each in silent:
             each.read(GREETING_BYTES)
-        credentials.prove(call(), dialled=True)
+        good = call()
+        assert select.select([listener], [], [], 0)[0], "it did not wait in the backlog"
+        monkeypatch.setattr(handshake, "PATIENCE_SECONDS", 0)
+        acceptor.accept()
+        credentials.prove(good, dialled=True)
         admitted.get(timeout=PATIENCE).socket.close()
         with pytest.raises(ConnectionResetError):
             silent[0].read(1)

@@ -118,9 +118,8 @@ class ArrayWriter:
 
         The safetensors library would copy them twice, and training waits for this.
         """
-        arrays = sorted(
-            self.stored.items(), key=lambda item: -item[1].itemsize
-        )  # This aligns them.
+        # Putting the widest dtypes first keeps every array aligned.
+        arrays = sorted(self.stored.items(), key=lambda item: -item[1].itemsize)
         ends = list(itertools.accumulate((array.nbytes for _, array in arrays), initial=0))
         entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
         for (key, array), span in zip(arrays, pairwise(ends), strict=True):

@@ -19,7 +19,9 @@ from workers.wire.transport.link import Link
 T = TypeVar("T")
 
 SECONDS = 10.0  # This is the limit for the whole handshake.
-MAX_PENDING = 64  # Beyond this many unauthenticated connections, the oldest is closed.
+# At most this many connections are unauthenticated at once. Others wait in the kernel's backlog,
+# until the oldest has had this long and is closed to make room.
+MAX_PENDING, PATIENCE_SECONDS = 64, 1.0
 
 _PLAIN, _SECURE = b"closure-coordinator/raw\n", b"closure-coordinator/tls\n"
 _NONCE_BYTES = _PROOF_BYTES = 32
@@ -113,16 +115,20 @@ class Acceptor(Generic[T]):
         self._listener = listener
         self._check = check
         self._admit = admit
-        self._pending: dict[socket.socket, None] = {}
+        self._pending: dict[socket.socket, float] = {}  # This has the time at which each came.
 
     def accept(self) -> None:
         """Call when the listener is readable."""
+        arrivals = list(self._pending.values())
+        if len(arrivals) >= MAX_PENDING and time.monotonic() < arrivals[0] + PATIENCE_SECONDS:
+            time.sleep(0.001)  # The listener stays readable, so we are called again.
+            return
         try:
             sock, _ = self._listener.accept()
         except OSError:
             return
         self.close_pending(keep=MAX_PENDING - 1)
-        self._pending[sock] = None
+        self._pending[sock] = time.monotonic()
         threading.Thread(target=self._greet, args=(sock,), daemon=True).start()
 
     def close_pending(self, keep: int = 0) -> None:
