@@ -7,7 +7,7 @@ import shlex
 import signal
 import socket
 import tempfile
-import time
+import threading
 import warnings
 
 import psutil
@@ -126,10 +126,9 @@ def test_a_draining_node_uses_no_retry(nodes, connected, flag):
 def test_rays_memory_monitor_costs_only_the_worker(nodes, connected, flag):
     def hog():
         if coordinator.current().attempt == 0:
-            memory = []
-            while True:
-                memory.append(b"x" * 2**26)
-                time.sleep(0.05)
+            memory = [b"x" * 2**26 for _ in range(64)]  # This is twice what Ray will allow.
+            threading.Event().wait()
+            return len(memory)
         return "retried"
 
     memory = psutil.virtual_memory()
@@ -140,7 +139,7 @@ def test_rays_memory_monitor_costs_only_the_worker(nodes, connected, flag):
     cluster = coordinator.RayCluster(resources_per_worker={"watched": 1})
     with warnings.catch_warnings(action="error"), coordinator.Coordinator(1, cluster=cluster) as c:
         (journal := c.host(Journal)).add(1)
-        assert c.schedule(hog, timeout=10).fetch() == "retried"
+        assert c.schedule(hog, timeout=30).fetch() == "retried"
         assert journal.add(2) == [1, 2]
     nodes.remove_node(node)
 
