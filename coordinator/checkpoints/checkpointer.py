@@ -29,7 +29,7 @@ class Checkpointer:
         self._unheard: list[SaveJob] = []
 
     def saved_handles(self) -> set[int]:
-        return {entry.handle or 0 for entry in self._names.entries()}
+        return {entry.handle or 0 for entry in self._names.live()}
 
     async def start_save(self, folder: Folder, meta: Any) -> SaveJob:
         """Returns once the moment is captured. The files are then written in the background."""
@@ -79,7 +79,8 @@ class Checkpointer:
         if core.has_open_partial_run:
             raise CheckpointError("a partial run is open, and may be halfway; close it, then save")
         await waits.until_or_error(lambda: barrier.has_passed, barrier)
-        job = SaveJob(waits.runtime, folder, self._names.entries())
+        live = self._names.live()  # No object can be dropped until it has been captured.
+        job = SaveJob(waits.runtime, folder, list(live))
         while not waits.call(self._hand_over, job, turn, meta):
             await waits.until(lambda: not core.is_applying, Topic.STEP)
         return job
@@ -95,7 +96,8 @@ class Checkpointer:
         waits, core = self._waits, self._core
         await self._closures.cancel_all()
         waits.call(core.report_error, core.errors_reported)
-        entries = [each for each in self._names.entries() if only is None or each.handle in only]
+        live = self._names.live()  # No object can be dropped until it has been replaced.
+        entries = [each for each in live if only is None or each.handle in only]
         job = RestoreJob(waits.runtime, folder, entries)
         try:
             waits.call(job.start, partial(job.stage, number, only is None))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from coordinator import checks
-from workers.common.handles import Handle, id_of
+from workers.common.handles import Handle, id_of, originals
 from workers.common.hosted import Remote
 from workers.wire.protocol.base import Payload
 
@@ -35,8 +35,10 @@ class Names:
         self._numbers: Counter[str] = Counter()
         self._lock = threading.RLock()
 
-    def entries(self) -> list[Entry]:
-        return [entry for entry in list(self._entries.values()) if entry.handle is not None]
+    def live(self) -> dict[Entry, Handle]:
+        """The entries that have a handle. Keeping the result keeps their objects on the servers."""
+        pairs = ((each, originals.get(each.handle or 0)) for each in list(self._entries.values()))
+        return {entry: handle for entry, handle in pairs if handle is not None}
 
     async def create(
         self, kind: str, name: str | None, stem: str, build: Callable[[Entry], Awaitable[H]]
@@ -57,7 +59,9 @@ class Names:
 
     def _reserve(self, entry: Entry, name: str | None, stem: str) -> None:
         chosen = f"{stem}-{self._numbers[stem]}" if name is None else str(name)
-        if chosen in self._entries:
+        # An entry outlasts its handle if Ctrl-C lands in the finalizer that removes it.
+        holder = self._entries.get(chosen)
+        if holder is not None and (holder.handle is None or holder.handle in originals):
             raise ValueError(
                 f"the name {chosen!r} is taken. Give this one another `name`, or first "
                 "`del` the handle that has it."

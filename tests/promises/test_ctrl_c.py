@@ -14,6 +14,11 @@ import pytest
 import coordinator
 from tests.support import PATIENCE, ROOT, Tally, fail
 
+# Python warns when the interrupt lands in a finalizer, or before a coroutine has been started.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:coroutine .* was never awaited"
+)
+
 OUR_CODE = (str(ROOT / "coordinator"), str(ROOT / "workers"))
 
 
