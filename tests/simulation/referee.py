@@ -44,7 +44,7 @@ class Referee(SimulatedCluster):
         self.records = {}
         self.cancelled = set()  # closures, at the program's wish
         self.micro_batches = set()  # A loop of steps cancels its own whenever it is abandoned.
-        self.places = {}  # This has the open loop's micro-batches, by step and rank.
+        self.places = {}  # This has the open loop's micro-batches, by generation, step and rank.
         self.may_lose_servers = self.resets_servers = False
         self._unsettled = {}  # each with the generation in which it was scheduled
         self._outcomes = {}
@@ -82,10 +82,11 @@ class Referee(SimulatedCluster):
         return attempt
 
     def began_micro_batch(self, context):
-        """Only the loss of its own worker, or a rollback, has a micro-batch run again."""
+        """Only its own worker's loss, a cancel-all or a rollback has a micro-batch run again."""
         closure = self.closures[context._attempt.closure]
         if not (closure.is_settled or closure.is_stopping or self.may_lose_servers):
-            first = self.places.setdefault((context.step, context.rank), closure)
+            place = self.core.generation, context.step, context.rank
+            first = self.places.setdefault(place, closure)
             self.require(first is closure, "was computed again, though its worker lived", closure)
 
     def applied(self, number, nth, generation, reply):
@@ -109,7 +110,9 @@ class Referee(SimulatedCluster):
             self.require(first == record, "read another record when retried", self.closures[number])
 
     def running(self):
-        return [closure.number for closure in self._unsettled if self._running(closure)]
+        """A save does not wait for micro-batches, since they change nothing by themselves."""
+        writers = [each for each in self._unsettled if each not in self.micro_batches]
+        return [closure.number for closure in writers if self._running(closure)]
 
     # What the core believes
 
