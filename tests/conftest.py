@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import socket
 
 import pytest
@@ -7,6 +8,9 @@ import pytest
 import coordinator
 from tests.hosts import TOKEN, HostProcess
 from tests.support import Flag
+
+# A shell's background jobs ignore SIGINT, and would pass that on to the scripts that tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

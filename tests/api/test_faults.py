@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import psutil
@@ -209,9 +208,7 @@ BUSY_RUN = """
 
 def test_one_ctrl_c_ends_the_run_with_one_traceback(tmp_path):
     source = BUSY_RUN.format(workers=2, closures=100, gil=None, forks=False)
-    # A shell's background jobs, such as a CI run may be, inherit an ignored SIGINT.
-    listen = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    with script(tmp_path, f"{listen}\n{textwrap.dedent(source)}", start_new_session=True) as run:
+    with script(tmp_path, source, start_new_session=True) as run:
         assert ["started" in run.stdout.readline() for _ in range(2)] == [True, True]
         processes = family(run.pid)
         os.killpg(run.pid, signal.SIGINT)  # as a terminal sends it

@@ -1,7 +1,8 @@
 """A run that saves once and gets SIGKILL at a chosen line of the storage code.
 
 Arguments: the location, its storage options as JSON, the step, and the count of lines to survive.
-If the save ends first, the run prints how many lines it took.
+If the save ends first, the run prints how many lines it took. A count of 0 has the run killed when
+it turns to the older checkpoints, which it does only once the new one is whole.
 """
 
 import json
@@ -22,7 +23,8 @@ def trace(frame, event, arg):
     global lines
     if os.path.basename(frame.f_code.co_filename) not in STORAGE_CODE:
         return None
-    if event == "line" and (lines := lines + 1) == fatal_line:
+    is_pruning = fatal_line == 0 and frame.f_back.f_code.co_name == "prune"
+    if event == "line" and ((lines := lines + 1) == fatal_line or is_pruning):
         os.kill(os.getpid(), signal.SIGKILL)
     return trace
 

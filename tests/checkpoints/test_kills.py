@@ -29,7 +29,7 @@ def kill_saves(location, options, kills):
     run(0, None)
     lines = int(run(1, None).stdout)
     newest, outcomes = 1, set()
-    for step, line in enumerate(random.Random(0).sample(range(1, lines + 1), kills), start=2):
+    for step, line in enumerate([0, *random.Random(0).sample(range(1, lines), kills)], start=2):
         assert run(step, line).returncode == -signal.SIGKILL
         before, newest = newest, loaded_step(folder)
         assert newest in (before, step), f"killed at line {line} of {lines}"
@@ -41,6 +41,7 @@ def kill_saves(location, options, kills):
     return f"ckpt-{folder.list()[0].number}"
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_leaves_a_whole_checkpoint_and_leftovers_are_swept(tmp_path):
     last = kill_saves(str(tmp_path), None, kills=50)
     assert set(os.listdir(tmp_path)) == {".coordinator-lock", last}
