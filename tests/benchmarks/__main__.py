@@ -1,6 +1,7 @@
 """`python -m tests.benchmarks`, which `make bench` runs."""
 
 import os
+import signal
 import sys
 import time
 from importlib.util import find_spec
@@ -49,6 +50,8 @@ def main(only, peers, rounds, quick, write):
     if missing := sorted(name for name in needs if not find_spec(name)):
         raise click.UsageError(f"run `pip install {' '.join(missing)}`, or pass `--peers pool`")
 
+    # A shell's background job ignores SIGINT, and so would the peers. Ray cancels with it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     load = os.getloadavg()[0]
     results = _measure(cells, rounds, "quick" if quick else "full")
     others = (table(rows, results) for table in (report.kills, report.pairs, report.targets))
