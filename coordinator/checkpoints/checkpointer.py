@@ -12,7 +12,7 @@ from coordinator.core import Barrier, Topic
 from coordinator.logs import log
 from coordinator.scheduling.closures import Closures
 from coordinator.state.calls import result_of
-from coordinator.state.names import Names
+from coordinator.state.names import Entry, Names
 from workers.common.errors import CheckpointError
 
 T = TypeVar("T")
@@ -29,7 +29,8 @@ class Checkpointer:
         self._unheard: list[SaveJob] = []
 
     def saved_handles(self) -> set[int]:
-        return {entry.handle or 0 for entry in self._names.live()}
+        with self._names.live() as entries:
+            return {entry.handle or 0 for entry in entries}
 
     async def start_save(self, folder: Folder, meta: Any) -> SaveJob:
         """Returns once the moment is captured. The files are then written in the background."""
@@ -79,10 +80,10 @@ class Checkpointer:
         if core.has_open_partial_run:
             raise CheckpointError("a partial run is open, and may be halfway; close it, then save")
         await waits.until_or_error(lambda: barrier.has_passed, barrier)
-        live = self._names.live()  # No object can be dropped until it has been captured.
-        job = SaveJob(waits.runtime, folder, list(live))
-        while not waits.call(self._hand_over, job, turn, meta):
-            await waits.until(lambda: not core.is_applying, Topic.STEP)
+        with self._names.live() as entries:
+            job = SaveJob(waits.runtime, folder, entries)
+            while not waits.call(self._hand_over, job, turn, meta):
+                await waits.until(lambda: not core.is_applying, Topic.STEP)
         return job
 
     def _hand_over(self, job: SaveJob, turn: object, meta: dict[str, Any]) -> bool:
@@ -93,21 +94,26 @@ class Checkpointer:
     async def _restore(
         self, folder: Folder, number: int | None, only: set[int] | None, *_: object
     ) -> Checkpoint | None:
-        waits, core = self._waits, self._core
         await self._closures.cancel_all()
-        waits.call(core.report_error, core.errors_reported)
-        live = self._names.live()  # No object can be dropped until it has been replaced.
-        entries = [each for each in live if only is None or each.handle in only]
+        self._waits.call(self._core.report_error, self._core.errors_reported)
+        with self._names.live() as live:
+            entries = [each for each in live if only is None or each.handle in only]
+            return await self._replace(entries, folder, number, is_whole=only is None)
+
+    async def _replace(
+        self, entries: list[Entry], folder: Folder, number: int | None, is_whole: bool
+    ) -> Checkpoint | None:
+        waits, core = self._waits, self._core
         job = RestoreJob(waits.runtime, folder, entries)
         try:
-            waits.call(job.start, partial(job.stage, number, only is None))
+            waits.call(job.start, partial(job.stage, number, is_whole))
             await waits.until(lambda: job.is_done, job)
             if job.error is not None:
                 raise job.error
             if job.loaded is None:
                 return None
             checkpoint, moment = job.loaded
-            resumed = checkpoint.number if only is None else None
+            resumed = checkpoint.number if is_whole else None
             committing = waits.call(core.restore, resumed, moment, job.commits(keep=True))
         except BaseException:
             job.is_abandoned = True
@@ -116,7 +122,7 @@ class Checkpointer:
         await waits.replies(committing)
         for pending in committing:
             result_of(pending)
-        if only is None:
+        if is_whole:
             self.restored_from.add(folder.location)
         log.info("checkpoint_restored", path=checkpoint.path, step=checkpoint.step)
         return checkpoint

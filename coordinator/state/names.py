@@ -3,7 +3,8 @@
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -35,10 +36,14 @@ class Names:
         self._numbers: Counter[str] = Counter()
         self._lock = threading.RLock()
 
-    def live(self) -> dict[Entry, Handle]:
-        """The entries that have a handle. Keeping the result keeps their objects on the servers."""
-        pairs = ((each, originals.get(each.handle or 0)) for each in list(self._entries.values()))
-        return {entry: handle for entry, handle in pairs if handle is not None}
+    @contextmanager
+    def live(self) -> Iterator[list[Entry]]:
+        """The entries that have a handle. Their objects stay on the servers during the block."""
+        handles = {each: originals.get(each.handle or 0) for each in list(self._entries.values())}
+        try:
+            yield [entry for entry, handle in handles.items() if handle is not None]
+        finally:
+            handles.clear()  # Otherwise an error that the user keeps could keep the handles too.
 
     async def create(
         self, kind: str, name: str | None, stem: str, build: Callable[[Entry], Awaitable[H]]
