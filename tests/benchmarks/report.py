@@ -60,15 +60,13 @@ def period_title(period):
 
 
 def headlines(rows, results):
-    table = [["Workload", LABELS["ours"], "Best peer", ""]]
+    table = [["Workload", LABELS["ours"], "Peer", ""]]
     for row in rows:
         if row.name in HEADLINES and (best := row.advantage(results)):
-            theirs = _figure(row, results, row.pair[1] if row.pair else (best[1], row.name))
-            title, verdict = (
-                row.title.partition(", against")[0],
-                "ahead" if best[0] > 1 else "behind",
-            )
-            table.append([title, _ours(row, results), f"{theirs} ({LABELS[best[1]]})", verdict])
+            ratio, peer = best
+            theirs = _figure(row, results, row.pair[1] if row.pair else (peer, row.name))
+            title, verdict = row.title.partition(", against")[0], "ahead" if ratio > 1 else "behind"
+            table.append([title, _ours(row, results), f"{theirs} ({LABELS[peer]})", verdict])
     return table
 
 
