@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.common.snapshot.arrays import bytes_of
+from workers.common.arrays import bytes_of
 
 Digest = tuple[int, str]  # A checksum of a tensor's bytes, with its dtype and shape.
 

@@ -4,8 +4,8 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from workers.common.arrays import library_of
 from workers.common.errors import SerializationError
-from workers.common.snapshot.arrays import library_of
 from workers.wire.serialization.payloads import dumps
 
 MAX_STATE_BYTES = 2**20  # A larger `state_dict` is not sent, and the shard is then skipped through.

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from workers.common.arrays import dtype_of, library_of
 from workers.common.errors import CheckpointError
-from workers.common.snapshot.arrays import dtype_of, library_of
 from workers.common.snapshot.layouts import attributes_in, layout_and_state
 
 LEAVES = (str, bytes, int, float, types.NoneType, types.ModuleType, types.FunctionType)

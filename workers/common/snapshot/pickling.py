@@ -7,8 +7,8 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 from workers.common import pickling
+from workers.common.arrays import library_of
 from workers.common.errors import CheckpointError
-from workers.common.snapshot.arrays import library_of
 from workers.common.snapshot.paths import LEAVES, walk
 from workers.common.snapshot.reader import ArrayReader
 from workers.common.snapshot.writer import ArrayWriter

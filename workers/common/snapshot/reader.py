@@ -4,9 +4,10 @@ import importlib
 import json
 from typing import Any
 
+from workers.common.arrays import bytes_of, library_of
 from workers.common.errors import CheckpointError
 from workers.common.files import FileInPieces
-from workers.common.snapshot.arrays import Reference, bytes_of, library_of
+from workers.common.snapshot.writer import Reference
 
 
 class ArrayReader:

@@ -4,8 +4,6 @@ import functools
 import sys
 from typing import Any
 
-Reference = dict[str, Any]  # JSON that says how to get one array back from the safetensors file.
-
 
 def library_of(value: object) -> str | None:
     """Whose array this is. Subclasses have behaviour of their own, which pickle keeps."""
