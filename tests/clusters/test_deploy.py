@@ -184,6 +184,7 @@ AuthInfo=cred_expire=5
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 ProctrackType=proctrack/linuxproc
 MailProg=/bin/true
+SchedulerParameters=sched_interval=1
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
@@ -219,7 +220,7 @@ def test_a_signalled_slurm_job_is_requeued_and_ends_the_same(own_network, launch
     wait_until(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", "1"))
     assert "checkpoint_saved" in (first := out.read_text()).partition("loss")[2]
     assert "accuracy" not in first
-    slurm("scontrol", "update", "job=1", "StartTime=now")
+    # Slurm starts it again after `cred_expire`. Any sooner, and the node might refuse it.
     wait_until(lambda: "checkpoint_restored" in out.read_text())
     wait_until(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", "1"))
     assert_trained(output := out.read_text())
