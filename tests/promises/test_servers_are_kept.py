@@ -108,6 +108,19 @@ def test_a_host_that_is_back_after_a_reset_keeps_its_servers(start, cluster, lau
         assert c.schedule(lambda tally: tally.add(), tally).fetch() == 2
 
 
+def test_a_crowded_server_dials_again_before_its_next_method(start, cluster, launch, host, flag):
+    c, began = start(2, cluster=cluster, server_timeout=3.8), flag()
+    with Proxy(cluster.address) as proxy:
+        launch("server", f"--connect={proxy.address}")
+        host("--no-servers", workers=2)
+        tally = c.host(Tally)
+        c.fetch(c.gang(2, lambda tally: tally.read(), tally))  # Both workers are now connected.
+        values = c.gang(2, lambda tally: tally.add(2, began), tally)
+        began.wait()
+        proxy.reset()
+        assert sorted(c.fetch(values)) == [1, 2]
+
+
 def test_a_job_that_is_suspended_whole_loses_nothing(tmp_path):
     source = f"""{COUNTER}
         with coordinator.Coordinator(1, heartbeat_timeout=1) as c:

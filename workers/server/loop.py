@@ -2,6 +2,7 @@
 
 Requests wait in a queue, and the connections are read between any two of them. A fence is acted
 on as soon as it is read. So it waits for one method at most, however many callers there are.
+For the same reason, no request is begun while the server is dialling the coordinator again.
 """
 
 from collections import deque
@@ -34,6 +35,7 @@ class Server:
             self._poller, arguments.coordinator_links(), self._on_message, self._broken
         )
         self._address: str | None = None
+        self._is_redialling = False  # This lasts from a break until the coordinator's greeting.
         # It holds at most one exchange for each worker, as a worker waits for its replies.
         self._waiting: deque[tuple[Request, Callable[[Reply], object]]] = deque()
         # After a reset, the coordinator sends again each request whose reply it lacks.
@@ -46,7 +48,9 @@ class Server:
         self._objects.set_up(self._arguments.server_setup)
         log_to_stderr(self._arguments.log_level)
         while self._coordinator.is_open:
-            if waiting:
+            if self._is_redialling:
+                poller.serve(None)
+            elif waiting:
                 for _ in range(MAX_READS):
                     if not poller.serve(0):
                         break
@@ -54,7 +58,7 @@ class Server:
                 self._collect_garbage()
             elif not self._arguments.system.spin(poller.serve):
                 poller.serve(None)
-            if waiting:
+            if waiting and not self._is_redialling:
                 self._answer_next()
         if self._slow is not None:
             self._slow.put(None)
@@ -105,6 +109,7 @@ class Server:
         if self._address is None:  # No worker gets in before the first fence.
             self._address = self._arguments.network.listen(self._poller, self._admit)
         if fence.is_greeting:
+            self._is_redialling = False
             self._coordinator.send(Listening(self._address))
         self._coordinator.send(Fenced(fence.number))
 
@@ -117,6 +122,7 @@ class Server:
         # There is no limit here: the supervisor kills this process when it is time to give up.
         arguments = self._arguments
         if arguments.network.is_remote:
+            self._is_redialling = True
             self._coordinator.redial(
                 arguments.system, partial(arguments.network.dial_twice, arguments.id)
             )
