@@ -85,7 +85,7 @@ class Referee(SimulatedCluster):
         """Only its own worker's loss, a cancel-all or a rollback has a micro-batch run again."""
         closure = self.closures[context._attempt.closure]
         if not (closure.is_settled or closure.is_stopping or self.may_lose_servers):
-            place = self.core.generation, context.step, context.rank
+            place = closure.generation, context.step, context.rank
             first = self.places.setdefault(place, closure)
             self.require(first is closure, "was computed again, though its worker lived", closure)
 
