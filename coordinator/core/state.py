@@ -99,6 +99,8 @@ class CoordinatorState(Queries):
         self._staffing.fill()
         if self._steps is not None:
             self._steps.advance()
+            if self._steps.is_closed and not self._steps.is_applying:
+                self._steps = None  # Its plan would keep the user's handles alive.
         self._dispatcher.dispatch()
         if self.is_draining:
             self._drain()
@@ -343,6 +345,7 @@ class CoordinatorState(Queries):
             peers.clear()
         for part in (self._resources, self._losses, self._held_back, self._timers):
             part.clear()
+        self._steps = None
         if self._queue.phase is Phase.CLOSING:
             self._queue.manager_cancelled()
             self._queue.finish_draining()
