@@ -148,6 +148,8 @@ class Referee(SimulatedCluster):
         while children and self._world.now() < until:
             self._world.run_for(0.01)
         self.require(not children, "outlived the run", children)
+        # The collector cannot see the cycle from the queue, through this referee and its closures.
+        del self.core._queue.put
         await close()
 
     def check(self):

@@ -1,6 +1,8 @@
+import gc
 import re
 import subprocess
 import sys
+import weakref
 
 import pytest
 
@@ -102,6 +104,13 @@ def test_a_seed_gives_the_same_run_again_and_another_seed_does_not():
     first, second = ([simulate(seed).referee.history for seed in range(8)] for _ in range(2))
     assert first == second
     assert len(set(map(tuple, first))) == len(first)
+
+
+def test_a_run_that_has_ended_leaves_nothing_in_memory():
+    worlds = [weakref.ref(simulate(seed).referee._world) for seed in range(30)]
+    for _ in range(3):  # A handle's finalizer lets go of more, for the next collection.
+        gc.collect()
+    assert [seed for seed, world in enumerate(worlds) if world() is not None] == []
 
 
 @pytest.mark.slow
