@@ -17,7 +17,7 @@ from tests.simulation import closures
 from tests.simulation.closures import Boom, Tally, Witness
 from tests.simulation.referee import Broken, Referee
 from tests.simulation.storm import Storm
-from tests.simulation.training import Training
+from tests.simulation.training import StoppedInRecovery, Training
 
 # Virtual seconds. The limits are short, so that a fault often outlasts them.
 HEARTBEAT_TIMEOUT, SERVER_TIMEOUT, START_TIMEOUT = 0.1, 0.5, 3.0
@@ -295,7 +295,8 @@ class Program:
             self.counts[type(error).__name__] += 1
             if core.errors_reported != reports:
                 self._unexcused.clear()
-                self.referee.check_clean_slate()
+                if not isinstance(error, StoppedInRecovery):  # It may have gone on to new work.
+                    self.referee.check_clean_slate()
             if isinstance(error, coordinator.ServerLost):
                 self.referee.require(self.referee.may_lose_servers, "a server was lost unhurt")
                 await self._host()

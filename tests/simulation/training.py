@@ -12,6 +12,10 @@ from tests.simulation import closures
 PRIME = 1_000_003
 
 
+class StoppedInRecovery(coordinator.ServerLost):
+    """The loop may have been stopped while it restored. This is no report of the queue's error."""
+
+
 class Weights:
     """A hash of every step so far, which any lost, repeated or reordered part would change."""
 
@@ -105,7 +109,7 @@ class Training:
             await self._check_boundary()
             raise
         if scope.cancelled_caught and saves is not None and self._referee.may_lose_servers:
-            raise coordinator.ServerLost("it may have been stopped in the middle of a recovery")
+            raise StoppedInRecovery
         await self._check_boundary()
 
     def _script(self):
