@@ -1,9 +1,12 @@
 import asyncio
 import os
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import anyio
 import pytest
 
 from coordinator import (
@@ -283,3 +286,26 @@ def test_cancelling_the_manager_while_an_error_is_unreported_installs_a_fresh_on
     assert not c.cancellation_manager.is_cancelled
     with pytest.raises(ValueError, match="on purpose"):
         c.join()
+
+
+def test_a_cancel_does_not_break_into_code_that_the_event_loop_has_called(start, flag):
+    async def offload(starting):
+        start_thread, manager = threading.Thread.start, current().cancellation
+
+        def start_until_cancelled(thread):
+            start_thread(thread)
+            starting.set()
+            wait_until(lambda: manager.is_cancelled)
+
+        # anyio arranges for a thread's end only after it has started the thread.
+        with mock.patch.object(threading.Thread, "start", start_until_cancelled):
+            await anyio.to_thread.run_sync(int)
+        await anyio.sleep_forever()
+
+    c = start(1, async_backend="asyncio")
+    value = c.schedule(offload, starting := flag())
+    starting.wait()
+    value.cancel()
+    assert c.join()
+    wait_until(lambda: c.schedule(threading.active_count).fetch() == 1)
+    assert c.statistics().workers_lost == 0

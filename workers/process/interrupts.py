@@ -8,6 +8,7 @@ whenever raising would be unsafe. It raises at most once for a closure, which le
 
 import threading
 from collections.abc import Callable
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
 from types import FrameType
 from typing import Any
 
@@ -99,4 +100,14 @@ def _is_importing(frame: FrameType | None) -> bool:
 
 
 def _in_event_loop(frame: FrameType | None) -> bool:
-    return frame is not None and frame.f_globals.get("__name__", "").startswith(_EVENT_LOOPS)
+    """Whether the loop's library is running, or plain code that it has called, such as `threading`.
+
+    An exception there could leave it half done, with a thread that nobody will ever stop.
+    """
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith(_EVENT_LOOPS):
+            return True
+        if frame.f_code.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR):
+            return False
+        frame = frame.f_back
+    return False
