@@ -4,11 +4,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST ?= .venv-lowest
 OLDEST ?= .venv-transformers
+NEWEST ?= .venv-python
 # With TEST_EXTRA=test, PyTorch is not installed, and the tests that need it are skipped.
 TEST_EXTRA ?= test-torch
-QUICK := -m "not slow" --numprocesses auto --maxprocesses 4
+SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4
+IN_CI := not release and not soak
+QUICK := -m "not slow and not alone and $(IN_CI)" $(SIDE_BY_SIDE)
 
-.PHONY: demo test test-all test-gpu test-lowest test-lowest-transformers lint bench soak
+.PHONY: demo test test-all test-gpu test-lowest test-lowest-transformers test-newest release-check
+.PHONY: lint bench bench-gpu soak
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-examples
@@ -17,13 +21,22 @@ demo: $(VENV)/.with-examples
 test: $(VENV)/.with-$(TEST_EXTRA)
 	$(BIN)/python -m pytest $(QUICK) $(ARGS)
 
-# The slow tests start whole clusters, so they run one at a time.
 test-all: $(VENV)/.with-test-all
 	$(BIN)/python -m pytest $(QUICK)
-	$(BIN)/python -m pytest -m "slow and not soak"
+	$(BIN)/python -m pytest -m "slow and not alone and $(IN_CI)" $(SIDE_BY_SIDE)
+	$(BIN)/python -m pytest -m "alone and $(IN_CI)"
 
 test-gpu: $(VENV)/.with-test-all
 	$(BIN)/python -m pytest tests/torch/test_gpu.py
+
+# What CI has no time for. Needs root on Debian, and micromamba for the newest Python.
+release-check: $(VENV)/.with-test-all
+	sh .ci/system-packages slurm-client slurmctld slurmd
+	$(BIN)/python -m pytest -m "release and not soak"
+	$(MAKE) test-lowest test-lowest-transformers test-newest
+
+test-newest: $(NEWEST)/bin/python
+	$(MAKE) test PYTHON=$(abspath $<) VENV=.venv-newest TEST_EXTRA=test
 
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/python -m pytest $(QUICK) $(ARGS)
@@ -33,7 +46,7 @@ test-lowest: $(LOWEST)/.installed
 test-lowest-transformers: $(VENV)/.with-test-all
 	$(BIN)/python -m pip install --quiet --upgrade --target $(OLDEST) "transformers[kernels]==5.3.0"
 	$(BIN)/python -m pip install --quiet --upgrade --target $(OLDEST) --no-deps accelerate==1.12.0
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest tests/transformers -k "not real_models" \
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest tests/transformers -m "$(IN_CI)" \
 		-p no:huggingface_hub --numprocesses 2 $(ARGS)
 
 lint: $(VENV)/.with-test-all
@@ -44,6 +57,9 @@ lint: $(VENV)/.with-test-all
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+bench-gpu: $(VENV)/.with-bench
+	$(BIN)/python -m tests.benchmarks --gpu $(ARGS)
 
 soak: $(VENV)/.with-test-all
 	$(BIN)/python -m tests.simulation.soak $(ARGS)
@@ -62,6 +78,9 @@ $(LOWEST)/.installed: pyproject.toml
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python --compile-bytecode \
 		--resolution lowest-direct --editable ".[test]"
 	touch $@
+
+$(NEWEST)/bin/python:
+	micromamba create --quiet --yes --prefix $(abspath $(NEWEST)) --channel conda-forge python=3.14
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -2,6 +2,7 @@ import itertools
 import os
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -11,6 +12,15 @@ from tests.support import Flag
 
 # A shell's background jobs ignore SIGINT, and would pass that on to the scripts that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The tests start thousands of interpreters. With no bytecode, each would compile the library anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+
+def pytest_itemcollected(item):
+    if item.path.name == "test_real_models.py":
+        item.add_marker("release")
 
 
 @pytest.fixture

@@ -223,7 +223,7 @@ PartitionName=urgent Nodes=n1 PriorityTier=2
 def slurm_job(own_network, launch, tmp_path_factory):
     """The recipe as job 1, once it is training. Gives `slurm`, the output and the script."""
     if not shutil.which("slurmctld"):
-        pytest.skip("needs the packages of .ci/system-packages")
+        pytest.skip("needs Slurm, which `make release-check` installs")
     # slurmd resolves nothing, not even a number, while 127.0.0.1 is the only address.
     subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
     folder = app_folder(tmp_path_factory.mktemp("slurm"))
@@ -244,6 +244,7 @@ def slurm_job(own_network, launch, tmp_path_factory):
     return slurm, out, trainer
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("options", "state"), [(["--signal=TERM"], "FAILED"), ([], "CANCELLED")], ids=["steps", "job"]
 )
@@ -261,6 +262,7 @@ NOTICES = {
 }
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("notice", NOTICES)
 def test_a_signalled_slurm_job_is_requeued_and_ends_the_same(slurm_job, notice):
     slurm, out, trainer = slurm_job

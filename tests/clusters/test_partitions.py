@@ -16,7 +16,7 @@ from tests.clusters.recipes import TRAINING_PATIENCE, calm_digest
 from tests.hosts import TOKEN, Journal
 from tests.support import COMMAND, block, is_alive, ready_workers, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.alone
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from tests.clusters.machines import ADDRESS
 from tests.hosts import TOKEN
 from tests.support import wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.alone, pytest.mark.timeout(900)]
 
 SETTINGS = {"seed": 0, "threads_per_worker": 1}
 
@@ -228,6 +228,7 @@ def random_tokens(model):
     return gpt2.micro_batch(model, iter([tokens]), None)
 
 
+@pytest.mark.release
 def test_distilgpt2_with_lora_outlives_every_first_machine(distilgpt2, run, job):
     def host(c, replicated):
         return distilgpt2.host(c, lora=True, replicated=replicated)

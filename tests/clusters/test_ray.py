@@ -32,7 +32,7 @@ def test_without_ray_the_error_says_what_to_install(monkeypatch):
         coordinator.Coordinator(cluster=coordinator.RayCluster())
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")
 def test_on_a_real_ray_cluster(own_network):

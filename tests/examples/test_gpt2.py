@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import ROOT, run
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.release, pytest.mark.timeout(900)]
 
 COMMAND = [sys.executable, ROOT / "examples/gpt2.py", "--lora", "--steps=6"]
 

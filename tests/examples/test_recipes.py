@@ -39,6 +39,7 @@ def calm_and_stormy(tmp_path):
     return compare
 
 
+@pytest.mark.release
 def test_early_stopping_exports_the_best_weights_and_then_trains_no_further(
     calm_and_stormy, tmp_path
 ):
@@ -82,6 +83,7 @@ def test_a_gan_matches_a_plain_loop(calm_and_stormy, tmp_path):
     assert torch.dist(forge(torch.randn(999, 2)).mean(0), recipe.CENTRE) < 0.7
 
 
+@pytest.mark.release
 def test_grpo_gets_past_a_reward_that_hangs(calm_and_stormy):
     pytest.importorskip("transformers")
     assert re.search(r"skipped \[\d", calm_and_stormy("grpo", "out/model.safetensors", 2))
