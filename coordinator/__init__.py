@@ -32,6 +32,7 @@ from workers.common.remote.methods import accumulated, idempotent, read_only
 from workers.common.remote.variable import Variable
 from workers.common.waiting.cancellation import CancellationManager
 from workers.common.waiting.modes import Async
+from workers.wire.serialization.payloads import Pickler
 from workers.worker.context import Context, current
 from workers.worker.datasets import Records
 
@@ -56,6 +57,7 @@ __all__ = [
     "ListeningCluster",
     "PartialRun",
     "PerWorker",
+    "Pickler",
     "RayCluster",
     "Records",
     "RemoteError",

@@ -22,7 +22,7 @@ MEMBERS = {
         Interrupted ListeningCluster RayCluster RemoteError RemoteValue SerializationError
         ServerLost WorkerCrashed WorkerStartError current idempotent open_coordinator read_only
         Async Checkpoint Checkpoints Context Dataset PartialRun PerWorker Records Shard Shared
-        Statistics Variable WorkerInfo accumulated BackgroundSave Step State""",
+        Statistics Variable WorkerInfo accumulated BackgroundSave Step State Pickler""",
     "Coordinator": f"{SHARED} close",
     "AsyncCoordinator": f"{SHARED} aclose",
     "RemoteValue": "cancel done fetch",

@@ -12,11 +12,13 @@ from typing import Any
 
 from workers.common.errors import SerializationError
 from workers.common.remote.handles import Handle, resolve
-from workers.common.values.pickling import CACHED, Pickler, has_name
+from workers.common.values import pickling
+from workers.common.values.pickling import CACHED, has_name
 from workers.wire.memory import blocks
 from workers.wire.protocol.base import Parcel, Payload, check_size
 from workers.wire.serialization import compiled, script
 from workers.wire.serialization.arrays import reduce_array
+from workers.wire.serialization.layers import reduce_layer
 from workers.wire.serialization.tensors import reduce_tensor
 
 MIN_OUT_OF_BAND_BYTES = 64 * 1024  # Anything smaller arrives in one read, with its message.
@@ -88,8 +90,8 @@ def dumps(
     keeps_compiled: bool = True,
 ) -> bytes:
     file = io.BytesIO()
-    pickler = _Pickler(file, 5, buffer_callback)
-    pickler.handles, pickler.keeps_compiled = [] if handles is None else handles, keeps_compiled
+    pickler = Pickler(file, 5, buffer_callback)
+    pickler._handles, pickler._keeps_compiled = handles, keeps_compiled  # noqa: SLF001
     try:
         pickler.dump(value)
     except SerializationError:
@@ -100,9 +102,14 @@ def dumps(
     return file.getvalue()
 
 
-class _Pickler(Pickler):
-    handles: list[Any]
-    keeps_compiled: bool
+class Pickler(pickling.Pickler):
+    """The pickler of closures, their arguments and their results. `pickle.loads` reads its output.
+
+    Subclass it to send some objects by reference, with `persistent_id`.
+    """
+
+    _handles: list[Any] | None = None
+    _keeps_compiled = True
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -110,15 +117,16 @@ class _Pickler(Pickler):
             return NotImplemented  # Pickle it by name; cloudpickle is slow to reach that verdict.
         if isinstance(value, Handle):
             reduced = value.__reduce__()
-            if reduced[0] is resolve:  # A state is sent as its values instead.
-                self.handles.append(value)
+            # A state is sent as its values instead.
+            if reduced[0] is resolve and self._handles is not None:
+                self._handles.append(value)
             return reduced
         if kind is CodeType:
             return _load_code, (marshal.dumps(value),)
-        if (reduction := reduce_array(value)) is not None:
+        if (reduction := reduce_array(value) or reduce_layer(value)) is not None:
             return reduction
         _refuse_unsendable(value)
-        if compiled.is_compiled(value) and self.keeps_compiled and not has_name(value):
+        if compiled.is_compiled(value) and self._keeps_compiled and not has_name(value):
             handles: list[Any] = []
             with compiled.explaining(value):
                 data = dumps(value, handles=handles, keeps_compiled=False)

@@ -7,12 +7,14 @@ in a `state_dict`, are sent once and arrive tied; views that merely overlap arri
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib import import_module
 from pickle import PickleBuffer
 from typing import Any
+
+from workers.common.machine import gpus
 
 Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -23,13 +25,33 @@ MIN_VIEWED_BYTES = 32 * 1024  # A smaller tensor is copied, and so gets a storag
 def reduce_tensor(tensor: Any) -> Reduction | None:
     if tensor.is_sparse or str(tensor.layout).startswith("torch.sparse"):
         return _rebuild_sparse, tensor.__reduce_ex__(5)[:2]
+    if (key := _identity(tensor)) is None:
+        return None
+    kind = _NoElements if key in _left_out.get() else _Elements
+    elements = _being_pickled.setdefault((kind, key), kind(tensor))
+    return _rebuild_tensor, (elements, tensor.requires_grad, vars(tensor) or None)
+
+
+@contextmanager
+def leaving_out(tensors: Iterable[Any]) -> Iterator[None]:
+    """In the block, these tensors and their aliases are pickled without their elements.
+
+    Each arrives on the CPU, with its shape, strides and dtype. Nothing has set its memory.
+    """
+    token = _left_out.set(frozenset(map(_identity, tensors)))
+    try:
+        yield
+    finally:
+        _left_out.reset(token)
+
+
+def _identity(tensor: Any) -> object:
+    """It is equal for tensors with the very same elements, and None if they have no address."""
     is_plain = str(tensor.layout) == "torch.strided" and tensor.device.type in DEVICES
     if not is_plain or tensor.is_quantized or tensor.is_nested:
         return None
     where = tensor.device, tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride()
-    key = *where, tensor.dtype, tensor.is_conj(), tensor.is_neg()
-    elements = _being_pickled.setdefault(key, _Elements(tensor))
-    return _rebuild_tensor, (elements, tensor.requires_grad, vars(tensor) or None)
+    return *where, tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 class _Elements:
@@ -58,6 +80,19 @@ class _Elements:
         return _rebuild_elements, (buffer, dense.dtype, *layout, str(tensor.device))
 
 
+class _NoElements(_Elements):
+    def __reduce__(self) -> Reduction:
+        return _rebuild_empty, (
+            tuple(self._tensor.shape),
+            self._tensor.stride(),
+            self._tensor.dtype,
+        )
+
+
+def _rebuild_empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+    return import_module("torch").empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
 def _rebuild_elements(
     buffer: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], device: str
 ) -> Any:
@@ -80,6 +115,8 @@ def _rebuild_elements(
 
 def _nearest(torch: Any, device: Any) -> Any:
     """The closest device that exists here. The receiver may have fewer GPUs, or none."""
+    if getattr(gpus, "are_for_workers", False):  # A server sees GPUs only for its models' sake.
+        return "cpu"
     count = torch.get_device_module(device).device_count()
     if not count:
         return "cpu"
@@ -115,4 +152,5 @@ def watching() -> Iterator[Callable[[], bool]]:
 
 
 _being_pickled: weakref.WeakValueDictionary[object, _Elements] = weakref.WeakValueDictionary()
+_left_out: ContextVar[frozenset[object]] = ContextVar("left_out", default=frozenset())
 _watched: ContextVar[list[Any] | None] = ContextVar("watched", default=None)
