@@ -3,7 +3,8 @@
 import math
 import warnings
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -19,7 +20,7 @@ from coordinator.scheduling.options import ScheduleOptions, check_options
 from coordinator.scheduling.turns import move_servers
 from workers.common.errors import ClosureCancelled, ClosureTimeout, CoordinatorError, ServerLost
 from workers.common.remote.handles import id_of
-from workers.common.waiting.cancellation import CancellationManager
+from workers.common.waiting.cancellation import CancellationManager, ambient
 from workers.steps.look_ahead import look_ahead
 from workers.wire.serialization import failures
 
@@ -158,6 +159,10 @@ class Steps(Source):
                 # Passed on, the signal would end the process as if the save had succeeded.
                 error.add_note(f"Signal {number} had come, and the loop has not saved.")
             await self._reach_boundary(has_failed=isinstance(error, Exception | KeyboardInterrupt))
+            loop = self._loop
+            if isinstance(error, ClosureCancelled) and loop and isinstance(loop.outcome, Round):
+                with self._shielded():  # The cancel came too late to stop this step.
+                    return await self._take(loop)
             raise
         if step is END and self._was_replaced:
             warnings.warn(f"a later loop has closed this one. {_ONE_RUN}", RuntimeWarning, 5)
@@ -270,8 +275,18 @@ class Steps(Source):
             self._waits.runtime.send(loop.abandon)
             if has_failed:
                 self._waits.runtime.send(self._core.note_failed_steps)
-            with self._waits.mode.shield():
+            with self._shielded():
                 await self._waits.until(lambda: not loop.is_applying, Topic.STEP)
+
+    @contextmanager
+    def _shielded(self) -> Iterator[None]:
+        """Neither the event loop nor a cancelable function can end the waits in the block."""
+        token = ambient.set(())
+        try:
+            with self._waits.mode.shield():
+                yield
+        finally:
+            ambient.reset(token)
 
 
 def _on_signal(loop: StepLoop, signalled: CancellationManager) -> None:
