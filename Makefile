@@ -7,9 +7,9 @@ OLDEST ?= .venv-transformers
 NEWEST ?= .venv-python
 # With TEST_EXTRA=test, PyTorch is not installed, and the tests that need it are skipped.
 TEST_EXTRA ?= test-torch
-SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4
+SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist worksteal
 IN_CI := not release and not soak
-QUICK := -m "not slow and not alone and $(IN_CI)" $(SIDE_BY_SIDE)
+QUICK := -m "(essential or not slow) and not alone and $(IN_CI)" $(SIDE_BY_SIDE)
 
 .PHONY: demo test test-all test-gpu test-lowest test-lowest-transformers test-newest release-check
 .PHONY: lint bench bench-gpu soak
@@ -23,7 +23,7 @@ test: $(VENV)/.with-$(TEST_EXTRA)
 
 test-all: $(VENV)/.with-test-all
 	$(BIN)/python -m pytest $(QUICK)
-	$(BIN)/python -m pytest -m "slow and not alone and $(IN_CI)" $(SIDE_BY_SIDE)
+	$(BIN)/python -m pytest -m "slow and not essential and not alone and $(IN_CI)" $(SIDE_BY_SIDE)
 	$(BIN)/python -m pytest -m "alone and $(IN_CI)"
 
 test-gpu: $(VENV)/.with-test-all

@@ -1,14 +1,15 @@
+import gc
 import itertools
 import os
 import signal
-import socket
 import sys
+from contextlib import closing
 
 import pytest
 
 import coordinator
 from tests.hosts import TOKEN, HostProcess
-from tests.support import Flag
+from tests.support import Flag, reserved_port
 
 # A shell's background jobs ignore SIGINT, and would pass that on to the scripts that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -21,6 +22,14 @@ sys.dont_write_bytecode = False
 def pytest_itemcollected(item):
     if item.path.name == "test_real_models.py":
         item.add_marker("release")
+    if item.path.match("torch/test_model.py") and "start" not in item.fixturenames:
+        item.add_marker("essential")  # These share one coordinator.
+
+
+def pytest_collection_finish():
+    """PyTorch and transformers are imported by now. Each collection would walk all they hold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
@@ -38,8 +47,20 @@ def start():
 
 
 @pytest.fixture
-def c(start):
-    return start(2)
+def c(request, start):
+    """A coordinator with two workers. Tests that are marked `shared` get their module's."""
+    if not request.node.get_closest_marker("shared"):
+        yield start(2)
+        return
+    yield (c := request.getfixturevalue("shared_coordinator"))
+    c.cancel_all()
+    assert c.join()  # An error that this test left unreported must not reach the next.
+
+
+@pytest.fixture(scope="module")
+def shared_coordinator():
+    with closing(coordinator.Coordinator(2)) as c:
+        yield c
 
 
 @pytest.fixture(params=["trio", "asyncio"])
@@ -59,14 +80,8 @@ def jax():
 
 @pytest.fixture
 def port():
-    """A port on loopback that refuses calls until the test listens on it.
-
-    It stays bound, so the kernel hands it to nobody else meanwhile.
-    """
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
+    with reserved_port() as port:
+        yield port
 
 
 @pytest.fixture

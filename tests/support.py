@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -79,6 +80,18 @@ def ready_workers(c, count):
         return [worker.state for worker in workers] == ["idle"] * count and workers
 
     return wait_until(ready)
+
+
+@contextmanager
+def reserved_port():
+    """A port on loopback that refuses calls until the test listens on it.
+
+    It stays bound, so the kernel hands it to nobody else meanwhile.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def run(*command, **options):

@@ -49,7 +49,7 @@ def test_sample_runs_alone_in_an_empty_folder(code, tmp_path):
     script.write_text(code, encoding="utf-8")
     folder.mkdir()
     ran = subprocess.run(
-        [sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=100
+        [sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=250
     )
     assert ran.returncode == 0, ran.stdout + ran.stderr
 

@@ -50,6 +50,7 @@ def test_a_lost_worker_costs_no_result(c):
     assert c.statistics().workers_lost == 1
 
 
+@pytest.mark.shared
 def test_a_call_that_cannot_be_sent_is_raised_however_late_it_comes(c, start):
     parallel = Parallel(backend=Backend(c), timeout=PATIENCE)
     with pytest.raises(coordinator.SerializationError):
@@ -64,6 +65,7 @@ def put(array, index):
     return type(array).__name__, array.flags.writeable
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("view", [lambda a: a, lambda a: a[::-2].T, np.asarray])
 def test_writes_to_a_memmap_reach_its_file(c, tmp_path, view):
     mapped = np.memmap(tmp_path / "out", "f4", "w+", offset=12, shape=(6, 4))

@@ -13,6 +13,12 @@ from tests.support import ROOT, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
+ONE_CLOSURE = """
+import coordinator
+with coordinator.Coordinator(1) as c:
+    print(c.schedule(abs, -1).fetch())
+"""
+
 TYPED = """
 import coordinator
 
@@ -37,7 +43,8 @@ async def main() -> None:
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_the_example_and_carries_its_types(tmp_path, source):
+def test_an_install_runs_the_example_and_carries_its_types(tmp_path, monkeypatch, source):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     run(sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "venv")
     python = venv / "bin/python"
     if source == "wheel":
@@ -52,10 +59,12 @@ def test_an_install_runs_the_example_and_carries_its_types(tmp_path, source):
 
     found = run(python, "-c", "import coordinator; print(coordinator.__file__)", cwd=tmp_path)
     assert Path(found.strip()).is_relative_to(venv)
-    run_example(tmp_path, python, shutil.copy(ROOT / "examples/digits.py", tmp_path))
-    assert "ckpt" in run(venv / "bin/coordinator", "checkpoints", "verify", tmp_path / "run")
+    saved = shutil.copytree(ROOT / "tests/checkpoints/format-3/loop", tmp_path / "saved")
+    assert "ckpt" in run(venv / "bin/coordinator", "checkpoints", "verify", saved)
+    assert run(python, "-c", ONE_CLOSURE, cwd=tmp_path) == "1\n"
 
     if source == "wheel":
+        run_example(tmp_path, python, shutil.copy(ROOT / "examples/digits.py", tmp_path))
         (tmp_path / "typed.py").write_text(TYPED)
         said = run(python, "-m", "mypy", "--strict", "typed.py", cwd=tmp_path).replace(
             "builtins.", ""

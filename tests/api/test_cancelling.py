@@ -108,6 +108,7 @@ def test_only_running_time_counts_towards_a_time_out(start, flag):
         endless.fetch()
 
 
+@pytest.mark.shared
 def test_a_time_out_is_an_error_like_any_other(c, flag):
     other = c.schedule(block, flag())
     c.schedule(block, flag(), timeout=0.01)
@@ -143,6 +144,7 @@ def test_a_closure_that_swallows_the_interrupt_is_killed(start, flag):
     assert not is_alive(pid)
 
 
+@pytest.mark.shared
 def test_a_closure_that_finishes_all_the_same_has_its_value(c, flag):
     def graceful(started):
         try:
@@ -156,6 +158,7 @@ def test_a_closure_that_finishes_all_the_same_has_its_value(c, flag):
     assert value.fetch() == "partial result"
 
 
+@pytest.mark.shared
 def test_a_shield_puts_off_the_interrupt_but_not_the_news(c, flag):
     def careful(started, called, finished):
         current().cancellation.register(called.set)
@@ -254,6 +257,7 @@ def test_cancel_all_waits_for_the_drain_and_is_no_error(c, flag, by_hand):
     assert c.generation == 1
 
 
+@pytest.mark.shared
 def test_a_manager_cancels_the_closures_that_it_wraps_and_no_other(c, flag):
     manager = CancellationManager()
     wrapped = CancellationManager(manager).get_cancelable_function(block)
@@ -268,6 +272,7 @@ def test_a_manager_cancels_the_closures_that_it_wraps_and_no_other(c, flag):
     assert other.fetch() == "untouched"
 
 
+@pytest.mark.shared
 def test_a_cancelable_function_is_released_from_the_librarys_waits(c, flag):
     manager, value = CancellationManager(), c.schedule(block, flag())
     with ThreadPoolExecutor() as pool:
@@ -288,6 +293,7 @@ def test_cancelling_the_manager_while_an_error_is_unreported_installs_a_fresh_on
         c.join()
 
 
+@pytest.mark.slow
 def test_a_cancel_does_not_break_into_code_that_the_event_loop_has_called(start, flag):
     async def offload(starting):
         start_thread, manager = threading.Thread.start, current().cancellation

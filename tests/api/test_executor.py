@@ -21,6 +21,7 @@ def couriers():
     return {thread for thread in threading.enumerate() if thread.name == "coordinator-executor"}
 
 
+@pytest.mark.shared
 def test_calls_run_on_workers_and_take_any_keyword(c):
     keywords = {"fn": 1, "timeout": 2, "kwargs": 3, "self": 4}
     with c.executor() as executor:
@@ -50,6 +51,7 @@ def test_every_kind_of_error_stays_on_its_future(c, flag):
     assert c.join() and c.generation == 0
 
 
+@pytest.mark.shared
 def test_wait_and_as_completed_see_results_as_they_come(c, flag):
     executor = c.executor()
     slow, failing = executor.submit(block, flag(), release := flag()), executor.submit(fail)
@@ -122,6 +124,7 @@ def test_an_idle_executor_keeps_no_thread_and_still_works(c, monkeypatch):
         wait_until(lambda: couriers() <= before)
 
 
+@pytest.mark.shared
 def test_a_callback_that_blocks_does_not_hold_up_the_coordinator(c, flag):
     entered, leave = threading.Event(), threading.Event()
     future = c.executor().submit(block, flag(), release := flag())
@@ -132,6 +135,7 @@ def test_a_callback_that_blocks_does_not_hold_up_the_coordinator(c, flag):
     leave.set()
 
 
+@pytest.mark.shared
 def test_a_callback_may_submit_or_exit_but_not_wait_for_its_own_executor(c, flag):
     executor, seen = c.executor(), []
 
@@ -150,6 +154,7 @@ def test_a_callback_may_submit_or_exit_but_not_wait_for_its_own_executor(c, flag
     assert "done callback" in str(seen[1])
 
 
+@pytest.mark.shared
 def test_an_error_elsewhere_fails_the_futures_and_is_left_for_join(c, flag):
     executor = c.executor()
     running = executor.submit(block, started := flag())
@@ -181,6 +186,7 @@ def test_submit_waits_for_room_until_the_coordinator_closes(start, flag):
         executor.submit(int)
 
 
+@pytest.mark.shared
 def test_run_in_executor_works_beside_a_blocking_coordinator(c):
     async def main():
         run = partial(asyncio.get_running_loop().run_in_executor, c.executor())

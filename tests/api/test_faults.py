@@ -89,6 +89,7 @@ def test_an_eviction_uses_up_no_retry(start, tmp_path):
     assert value.fetch() == 20
 
 
+@pytest.mark.alone
 def test_holding_the_gil_is_not_being_frozen(start):
     c = start(1, heartbeat_timeout=1)
     assert c.schedule(lambda: ctypes.PyDLL(None).sleep(3) + current().attempt).fetch() == 0
@@ -126,6 +127,7 @@ def test_a_worker_whose_connection_breaks_is_replaced(start):
     [(1, lambda: __import__("no_such_module"), "no_such_module"), (16, os.abort, "SIGABRT")],
     ids=["raises", "aborts"],
 )
+@pytest.mark.slow
 def test_a_broken_set_up_ends_in_one_error(start, tmp_path, workers, how, story):
     def setup(worker, folder=str(tmp_path)):
         Path(folder, f"{worker.index}-{worker.restarts}").touch()
@@ -230,6 +232,7 @@ def test_nothing_outlives_a_killed_user_process(tmp_path, forks):
     assert not scratch[0].parent.parent.exists()
 
 
+@pytest.mark.alone
 def test_a_coordinator_that_was_paused_declares_nobody_dead(tmp_path):
     source = """
         import os, subprocess, coordinator

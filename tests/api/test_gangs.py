@@ -121,6 +121,7 @@ def test_an_error_that_a_peers_death_caused_is_retried_in_a_gang_with_a_rendezvo
     assert c.generation == 1
 
 
+@pytest.mark.shared
 def test_members_that_disagree_get_an_error_that_names_it(c):
     for member, kind, text in [
         (
@@ -153,6 +154,7 @@ def test_a_gang_larger_than_the_cluster_is_refused_even_once_it_is_queued(c, fla
         c.fetch(members)
 
 
+@pytest.mark.shared
 def test_a_mean_of_small_integers_does_not_wrap_and_booleans_are_counted(c):
     def member():
         me = current()

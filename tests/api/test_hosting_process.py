@@ -29,6 +29,7 @@ def test_output_is_shown_while_the_closure_runs_and_is_labelled(start, flag, cap
     wait_until(is_shown)
 
 
+@pytest.mark.slow
 def test_ten_megabytes_straight_to_the_descriptor_arrive_whole(start, capsys):
     def flood():
         with open(1, "wb", closefd=False) as raw:

@@ -4,6 +4,8 @@ from coordinator import current
 from coordinator.core.dispatch import MAX_REPORTS
 from tests.support import block, fail
 
+pytestmark = pytest.mark.shared
+
 
 def count(to, then=int):
     for number in range(to):

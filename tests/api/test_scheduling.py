@@ -17,6 +17,7 @@ from tests.support import block, fail, ready_workers, run_script, wait_until, wa
 Point = collections.namedtuple("Point", "x y")
 
 
+@pytest.mark.shared
 def test_values_come_back_in_their_own_shape_as_often_as_asked(c):
     value = c.schedule(lambda *args, **kwargs: (args, kwargs), [1, {"a": (2,)}], kwargs={"k": 3})
     assert value.fetch() == value.fetch() == (([1, {"a": (2,)}],), {"k": 3})
@@ -24,6 +25,7 @@ def test_values_come_back_in_their_own_shape_as_often_as_asked(c):
     assert c.schedule(os.getpid).fetch() != os.getpid()
 
 
+@pytest.mark.shared
 def test_fetch_resolves_handles_at_any_depth_and_passes_the_rest_through(c):
     one, two = c.schedule(int, "1"), c.schedule(int, "2")
     fetched = c.fetch({"a": [one, "text", (two, None)], "b": Point(one, 5)})
@@ -31,6 +33,7 @@ def test_fetch_resolves_handles_at_any_depth_and_passes_the_rest_through(c):
     assert fetched["b"].x == 1
 
 
+@pytest.mark.shared
 def test_any_callable_is_a_closure(c):
     class Adder:
         def __call__(self, x):
@@ -125,6 +128,7 @@ def test_a_result_outlives_the_coordinator_and_a_dropped_closure_still_runs(flag
     assert kept.fetch().sum() == 100_000
 
 
+@pytest.mark.shared
 def test_time_outs_on_waits_leave_the_closure_running(c, flag):
     assert c.join() and c.join() and c.done()
     value = c.schedule(block, flag(), release := flag(), "late")
@@ -137,6 +141,7 @@ def test_time_outs_on_waits_leave_the_closure_running(c, flag):
     assert value.fetch() == "late"
 
 
+@pytest.mark.shared
 def test_join_covers_earlier_closures_and_does_not_block_producers(c, flag):
     c.schedule(block, flag(), release := flag())
     with ThreadPoolExecutor() as pool:
@@ -168,6 +173,7 @@ def test_an_unbounded_queue_comes_with_a_warning(start):
     assert c.fetch([c.schedule(int, i) for i in range(3)]) == [0, 1, 2]
 
 
+@pytest.mark.shared
 def test_threads_may_share_a_coordinator(c):
     def work(base):
         return c.fetch([c.schedule(operator.add, base, i) for i in range(500)])
@@ -208,6 +214,7 @@ def test_dropping_a_map_cancels_the_rest(c, flag):
     assert c.statistics().cancelled == 3
 
 
+@pytest.mark.shared
 def test_map_keeps_order_unless_told_not_to(c, flag):
     assert list(c.map(operator.mul, range(5000), 2)) == list(range(0, 10_000, 2))
     release = flag()
@@ -226,6 +233,7 @@ def test_map_yields_what_came_before_an_error_and_raises_it_once(start, isolate)
     assert c.join()
 
 
+@pytest.mark.shared
 def test_as_completed_yields_in_the_order_of_settling(c, flag):
     slow, quick = c.schedule(block, flag(), release := flag()), c.schedule(int)
     completed = c.as_completed([slow, quick, quick])
@@ -234,6 +242,7 @@ def test_as_completed_yields_in_the_order_of_settling(c, flag):
     assert list(completed) == [slow]
 
 
+@pytest.mark.shared
 def test_as_completed_reports_the_error_but_yields_an_isolated_one(c, flag):
     isolated = c.schedule(fail, isolate=True)
     assert list(c.as_completed([isolated])) == [isolated]

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import reserved_port
+
 SMALL_DISK_BYTES = 1 << 20
 S3_START_SECONDS = 60
 
@@ -68,7 +70,7 @@ def s3(s3_server):
 
 
 @pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
+def s3_server(tmp_path_factory, request):
     lack = pytest.fail if os.environ.get("CI") else pytest.skip
     if (weed := shutil.which("weed")) is None:
         lack("needs SeaweedFS: install seaweedfs from conda-forge and put `weed` on PATH")
@@ -77,7 +79,8 @@ def s3_server(tmp_path_factory):
 
     services = ["master", "volume", "filer", "s3"]
     flags = [f"{service}.port{kind}" for service in services for kind in ("", ".grpc")]
-    ports = dict(zip(flags, free_ports(len(flags)), strict=True))
+    request.addfinalizer((held := contextlib.ExitStack()).close)
+    ports = {flag: held.enter_context(reserved_port()) for flag in flags}
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
     server = S3(
         "s3://checkpoints",
@@ -116,14 +119,6 @@ def wait_for_volumes(port):
     with contextlib.closing(HTTPConnection("127.0.0.1", port, S3_START_SECONDS)) as master:
         master.request("GET", "/vol/grow?collection=checkpoints&count=7")
         assert json.load(master.getresponse()) == {"count": 7}
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        listeners = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [listener.getsockname()[1] for listener in listeners]
 
 
 def wait_until_listening(port, process, log):

@@ -10,12 +10,12 @@ from tests.steps.regression import Regression, micro_batch, setting
 
 
 def test_only_loads_the_handles_given_and_leaves_the_rest_alone(start, tmp_path):
-    first = start(1, seed=1)
+    first = start(0, seed=1)
     model, data = setting(first)
     list(first.steps(micro_batch, model, data, stop=4, checkpoints=first.checkpoints(tmp_path)))
     trained = model.read()
 
-    c = start(1, seed=2)
+    c = start(0, seed=2)
     model, added, saves = c.host(Regression), c.variable(np.ones(2)), c.checkpoints(tmp_path)
     with pytest.raises(CheckpointError, match="only="):
         saves.restore()
@@ -29,10 +29,10 @@ def test_only_loads_the_handles_given_and_leaves_the_rest_alone(start, tmp_path)
 
 @pytest.mark.parametrize(("saved", "restored"), [(1, 3), (3, 1), (2, 5), (5, 3)])
 def test_a_variable_restores_into_any_number_of_shards(start, tmp_path, saved, restored):
-    c, array = start(1, servers=2), np.arange(22.0).reshape(11, 2)
+    c, array = start(0, servers=2), np.arange(22.0).reshape(11, 2)
     variable = c.variable(array, saved, name="table")
     c.checkpoints(tmp_path).save()
-    c = start(1, servers=2)
+    c = start(0, servers=2)
     variable = c.variable(np.zeros_like(array), restored, name="table")
     c.checkpoints(tmp_path).restore()
     assert (variable.read() == array).all()

@@ -24,6 +24,7 @@ def draw():
     return coordinator.current().rng.random()
 
 
+@pytest.mark.slow
 def test_a_resumed_run_does_not_repeat_the_random_numbers_of_its_start(start, tmp_path):
     def run():
         with start(1, seed=7) as c:

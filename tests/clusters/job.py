@@ -23,7 +23,9 @@ def adamw(net):
 
 
 def muon(net):
-    return torch.optim.Muon([each for each in net[-2:].parameters() if each.ndim == 2], lr=1e-3)
+    """One round of its iteration, which is in bfloat16 and very slow on most CPUs."""
+    matrices = [each for each in net[-2:].parameters() if each.ndim == 2]
+    return torch.optim.Muon(matrices, lr=1e-3, ns_steps=1)
 
 
 def micro_batch(model, seconds):

@@ -265,7 +265,7 @@ def test_a_host_outlives_a_killed_coordinator_and_joins_the_next(start, launch, 
     assert worker.wait() == 0
 
 
-@slow
+@pytest.mark.alone
 def test_a_paused_coordinator_keeps_its_hosts(launch, port, flag):
     address, resumed = f"127.0.0.1:{port}", flag()
     program = f"""if True:

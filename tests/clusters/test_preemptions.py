@@ -107,6 +107,7 @@ def lose_every_first_machine(run):
         run.recover()
 
 
+@pytest.mark.release
 def test_a_machine_is_replaced_every_fifteen_seconds(run, job):
     """On a crowded machine the last kill may have to wait, until some newcomer has caught up."""
     open_job(run, job)
@@ -185,12 +186,14 @@ def test_with_all_four_killed_a_checkpoint_brings_the_run_back(run, job, private
     run.check(job.digest, 0, may_repeat=True)
 
 
+@pytest.mark.release
 def test_muon_outlives_every_first_machine(run, job):
     open_job(run, job, "muon")
     lose_every_first_machine(run)
     run.check(job.digest, 0)
 
 
+@pytest.mark.release
 def test_optax_outlives_every_first_machine(run):
     pytest.importorskip("optax")
     from examples import optax_mlp

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from examples import digits
-from tests.support import ROOT, run
+from tests.support import COMMAND, ROOT, run
 
 pytestmark = pytest.mark.slow
 
@@ -25,10 +25,12 @@ def test_the_demo_survives_its_faults_and_resumes(tmp_path):
     story = "closure_retried", "cancel_all", "Step 200 is absent", "replica_caught_up"
     assert [part for part in story if part not in shown] == []
     assert shown.count("host_lost") == 3 and "steps_rolled_back" not in shown
+    assert "ckpt" in run(*COMMAND, "checkpoints", "verify", tmp_path / "run")
     assert "It resumed from run" in run_example(tmp_path)
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.alone
 def test_sixteen_workers_come_within_a_point_of_a_plain_loop_on_the_same_batch(start):
     def batches(shard):
         rng = np.random.default_rng(shard.seed)

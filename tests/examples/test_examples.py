@@ -15,7 +15,8 @@ from tests.support import ROOT, run
     [
         ("torch_cnn", "torch", "330 steps; workers lost: 1"),
         ("torch_ddp", "torch", "workers lost: 1; same weights as with no fault: True"),
-        ("diloco", "torch", "times fewer bytes"),
+        # It counts every byte on loopback, and `make release-check` runs one test at a time.
+        pytest.param("diloco", "torch", "times fewer bytes", marks=pytest.mark.release),
         ("search", "sklearn", "of 900 epochs"),
         ("optax_mlp", "optax", ""),
         ("cartpole", "gymnasium", "475 counts as solved"),

@@ -89,6 +89,7 @@ def test_grpo_gets_past_a_reward_that_hangs(calm_and_stormy):
     assert re.search(r"skipped \[\d", calm_and_stormy("grpo", "out/model.safetensors", 2))
 
 
+@pytest.mark.release
 def test_the_same_hosts_serve_each_trial_of_a_sweep(launch, port, tmp_path):
     calm, stormy, address = tmp_path / "calm", tmp_path / "stormy", f"127.0.0.1:{port}"
     calm.mkdir(), stormy.mkdir()

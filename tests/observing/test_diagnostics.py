@@ -73,7 +73,7 @@ def hang_with_a_child(started):
     subprocess.run([sys.executable, "-c", code], start_new_session=True)
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 def test_a_hung_probe_is_killed_with_its_children_and_heartbeats_go_on(start, flag):
     c = start(1, heartbeat_timeout=2)
     started = flag()

@@ -140,7 +140,7 @@ CALLS = {
     "checkpoints": lambda c, kept: c.checkpoints(kept.folder),
     "diagnostics": lambda c, _: c.diagnostics(timeout=1),
 }
-QUICK = ("schedule", "join", "executor", "cancel_all")
+QUICK = ("schedule", "cancel_all")
 
 
 def on_another_thread(work):

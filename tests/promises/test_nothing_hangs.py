@@ -22,6 +22,7 @@ def fail_where_told(worker):
 BAD_HOST = {"COORDINATOR_TOKEN": TOKEN, "BAD_HOST": "1"}
 
 
+@pytest.mark.slow
 def test_a_host_that_cannot_start_workers_is_set_aside(start, cluster, host):
     c = start(2, cluster=cluster, setup=fail_where_told)
     host(workers=2, env=BAD_HOST).says("joined")
@@ -31,6 +32,7 @@ def test_a_host_that_cannot_start_workers_is_set_aside(start, cluster, host):
         assert c.fetch(c.gang(2, lambda: "BAD_HOST" in os.environ)) == [False, False]
 
 
+@pytest.mark.slow
 def test_the_run_fails_when_no_host_is_left(start, cluster, host):
     c = start(1, cluster=cluster, setup=fail_where_told)
     host(env=BAD_HOST)

@@ -26,6 +26,7 @@ COUNTER = """
 """
 
 
+@pytest.mark.alone
 def test_a_lost_worker_does_not_wait_behind_every_caller(start, flag):
     c, began = start(12, server_timeout=1.5), flag()
     tally, workers = c.host(Tally), ready_workers(c, 12)
@@ -38,6 +39,7 @@ def test_a_lost_worker_does_not_wait_behind_every_caller(start, flag):
     assert sorted(c.fetch(values)) == list(range(1, 13))
 
 
+@pytest.mark.slow
 def test_shrinking_does_not_hurry_a_server_that_is_in_a_long_method(start, flag):
     c, began = start(2, server_timeout=0.3), flag()
     tally, _ = c.host(Tally), ready_workers(c, 2)
@@ -108,6 +110,7 @@ def test_a_host_that_is_back_after_a_reset_keeps_its_servers(start, cluster, lau
         assert c.schedule(lambda tally: tally.add(), tally).fetch() == 2
 
 
+@pytest.mark.alone
 def test_a_crowded_server_dials_again_before_its_next_method(start, cluster, launch, host, flag):
     c, began = start(2, cluster=cluster, server_timeout=3.8), flag()
     with Proxy(cluster.address) as proxy:
@@ -121,6 +124,7 @@ def test_a_crowded_server_dials_again_before_its_next_method(start, cluster, lau
         assert sorted(c.fetch(values)) == [1, 2]
 
 
+@pytest.mark.alone
 def test_a_job_that_is_suspended_whole_loses_nothing(tmp_path):
     source = f"""{COUNTER}
         with coordinator.Coordinator(1, heartbeat_timeout=1) as c:
@@ -184,6 +188,7 @@ def test_a_leaving_host_gives_up_its_servers_after_server_grace(start, cluster, 
         tally.read()
 
 
+@pytest.mark.slow
 def test_a_low_soft_limit_on_files_does_not_limit_the_workers(tmp_path):
     source = f"""{COUNTER}
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 4096))
@@ -197,6 +202,7 @@ def test_a_low_soft_limit_on_files_does_not_limit_the_workers(tmp_path):
     assert run_script(tmp_path, source) == "2 128\n"
 
 
+@pytest.mark.slow
 def test_a_hard_limit_on_files_is_named_and_costs_no_state(tmp_path):
     source = f"""{COUNTER}
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
@@ -212,6 +218,7 @@ def test_a_hard_limit_on_files_is_named_and_costs_no_state(tmp_path):
     assert run_script(tmp_path, source) == "True 2\n"
 
 
+@pytest.mark.slow
 def test_many_large_results_can_be_kept_under_a_low_limit_on_files(tmp_path):
     source = f"""{COUNTER}
         import numpy

@@ -34,6 +34,8 @@ def threads_have_ended():
     return wait_until(lambda: not any("AnyIO" in each.name for each in threading.enumerate()))
 
 
+# On asyncio, anyio's idle threads take 10 s to end.
+@pytest.mark.parametrize("anyio_backend", ["trio", pytest.param("asyncio", marks=pytest.mark.slow)])
 def test_a_cancelled_closures_concurrent_writes_never_land_after_a_restore(
     start, flag, tmp_path, anyio_backend
 ):
@@ -147,6 +149,7 @@ def test_a_repeat_with_other_arguments_gives_a_warning(c):
         c.fetch(c.gang(2, resume_from_snapshots, c.host(Snapshots)))
 
 
+@pytest.mark.alone
 def test_skipping_forward_after_a_kill_is_not_charged_to_the_timeout(start):
     def records(shard):
         for record in range(42):

@@ -109,6 +109,7 @@ def test_running_out_partway_is_the_end_of_the_data(start, take_two):
         c.schedule(take_two, dataset(c, 1, 1)).fetch()
 
 
+@pytest.mark.shared
 def test_the_end_of_the_data_lets_running_closures_finish_and_write(c, flag):
     journal = c.host(Journal)
     running = c.schedule(
@@ -220,6 +221,7 @@ def test_a_data_loader_with_workers_of_its_own_survives_a_kill(start):
     assert c.statistics().retried == 1
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("sizes", [(4, 4, 4), (2, 5, 3)])
 def test_several_datasets_are_read_shard_by_shard_as_zip_would(c, sizes):
     x, y = dataset(c, 4, 4, 4), dataset(c, *sizes)
@@ -231,6 +233,7 @@ def test_several_datasets_are_read_shard_by_shard_as_zip_would(c, sizes):
         c.schedule(zip, x, dataset(c, 4))
 
 
+@pytest.mark.shared
 def test_a_stop_iteration_from_elsewhere_does_not_pass_for_the_end_of_an_epoch(c):
     def look_up(data):
         record = next(data)
@@ -240,6 +243,7 @@ def test_a_stop_iteration_from_elsewhere_does_not_pass_for_the_end_of_an_epoch(c
         c.epoch(look_up, dataset(c, 3))
 
 
+@pytest.mark.shared
 def test_a_step_that_survives_the_end_of_its_shard_never_runs_on_an_empty_one(c):
     def accumulate(journal, data):
         batch = list(itertools.islice(data, 2))
@@ -267,6 +271,7 @@ def test_a_datasets_function_may_read_a_hosted_object_but_not_write_to_it(c):
     assert journal.read() == []
 
 
+@pytest.mark.shared
 def test_a_closures_threads_and_tasks_can_share_its_dataset(c):
     def with_threads(data):
         with ThreadPoolExecutor(4) as threads:

@@ -41,6 +41,7 @@ def test_objects_and_shards_go_round_the_servers_which_start_on_first_use(start)
     assert len(c.variable(1.0, shards=3)._shards) == 1
 
 
+@pytest.mark.shared
 def test_an_exception_in_a_method_reaches_the_caller_as_itself(c):
     journal = c.host(Journal)
     for call in (journal.run, lambda *args: c.schedule(lambda: journal.run(*args)).fetch()):
@@ -67,6 +68,7 @@ def test_misuse_of_a_hosted_object_is_named(start):
     assert "'Journal-0'" in repr(c.host(Journal))
 
 
+@pytest.mark.shared
 def test_a_dropped_object_is_released_on_its_server(c, flag):
     class Resource:
         def __init__(self, released):
@@ -112,6 +114,7 @@ def test_a_bad_write_to_a_variable_changes_no_shard(start):
     assert not variable.read().any()
 
 
+@pytest.mark.shared
 def test_a_write_is_seen_at_once_with_no_transaction_around_the_closure(c, flag):
     total = c.variable(0)
     c.schedule(lambda wrote: (total.assign_add(1), block(wrote)), wrote := flag())

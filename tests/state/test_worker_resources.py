@@ -24,6 +24,7 @@ def on_each_worker(c, flag, fn, *args):
     return [result for _, result in sorted(pairs)]
 
 
+@pytest.mark.shared
 def test_each_worker_has_its_own_value_at_any_depth(c, flag):
     def add(nested):
         nested["deep"][0].append("x")
@@ -55,6 +56,7 @@ def test_cancel_all_neither_stops_a_build_nor_waits_for_it(start, flag):
     assert c.schedule(lambda slow: (slow, os.getpid()), slow).fetch() == ("built", pid)
 
 
+@pytest.mark.shared
 def test_a_failed_build_fails_the_closures_that_take_it_and_no_other(c, flag):
     broken = c.per_worker(lambda worker: fail())
     with pytest.raises(ValueError, match=r"on purpose\nRaised in building a value"):
@@ -76,6 +78,7 @@ def test_a_value_is_closed_when_its_handle_is_dropped_or_its_worker_let_go(start
     assert kept.is_set()
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("size", [3, 300_000])
 def test_a_shared_array_is_read_only_and_set_gives_a_new_version(c, flag, size):
     shared = c.share({"weights": (source := np.ones(size))})
@@ -163,6 +166,7 @@ def test_a_killed_attempts_directory_is_gone_before_the_next_begins(c, tmp_path)
     assert c.schedule(step, tmp_path / "note").fetch() is False
 
 
+@pytest.mark.shared
 def test_concurrent_attempts_do_not_collide(c, flag):
     def claim():
         current().temporaries.create("same name", None)

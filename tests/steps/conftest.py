@@ -5,9 +5,12 @@ from tests.steps.regression import micro_batch, setting
 
 
 @pytest.fixture
-def start(start):
+def start(start, request):
+    """The test's module is preloaded, or each worker and server would import pytest and NumPy."""
+    defaults = {"seed": 0, "threads_per_worker": 1, "preload": [request.module.__name__]}
+
     def seeded(workers=2, **options):
-        return start(workers, **{"seed": 0, "threads_per_worker": 1, **options})
+        return start(workers, **defaults | options)
 
     return seeded
 

@@ -55,20 +55,20 @@ def lose_server(c):
 @pytest.fixture
 def earlier_run(start, tmp_path):
     """It has left checkpoints of steps 7, 8 and 9."""
-    with start(1) as c:
+    with start(0) as c:
         walk(c, c.host(Walker), 9, c.checkpoints(tmp_path), save_seconds=0)
     assert saved_steps(tmp_path) == [7, 8, 9]
 
 
 def test_a_loop_after_a_warm_up_resumes(start, tmp_path, earlier_run):
-    walker = (c := start(1)).host(Walker)
+    walker = (c := start(0)).host(Walker)
     walk(c, walker, 2)
     assert walk(c, walker, 11, c.checkpoints(tmp_path), save_seconds=0) == [10, 11]
 
 
 def test_the_second_of_two_loops_resumes_from_its_own_folder(start, tmp_path):
     def run(stop):
-        with start(1) as c:
+        with start(0) as c:
             first, second = c.host(Walker), c.host(Walker)
             for step in c.steps(stride, first, checkpoints=c.checkpoints(tmp_path / "first")):
                 if step.number >= 2:
@@ -80,14 +80,14 @@ def test_the_second_of_two_loops_resumes_from_its_own_folder(start, tmp_path):
 
 
 def test_a_loop_that_is_ahead_of_another_runs_checkpoints_says_so(start, tmp_path, earlier_run):
-    walker = (c := start(1)).host(Walker)
+    walker = (c := start(0)).host(Walker)
     walk(c, walker, 12)
     with pytest.warns(RuntimeWarning, match="does not resume .* step 9"):
         assert walk(c, walker, 13, c.checkpoints(tmp_path)) == [13]
 
 
 def test_a_job_that_overlaps_the_old_one_goes_on_from_where_that_ended(start, tmp_path):
-    old, new = start(1), start(1)
+    old, new = start(0), start(0)
     theirs, ours = old.host(Walker), new.host(Walker)
     walk(old, theirs, 2, old.checkpoints(tmp_path))
     loop = new.steps(stride, ours, stop=14, checkpoints=new.checkpoints(tmp_path), save_seconds=0)
@@ -100,7 +100,7 @@ def test_a_job_that_overlaps_the_old_one_goes_on_from_where_that_ended(start, tm
 
 
 def test_later_steps_are_pruned_only_after_going_back_by_number(start, tmp_path, earlier_run):
-    walker, saves = (c := start(1)).host(Walker), c.checkpoints(tmp_path, keep=1)
+    walker, saves = (c := start(0)).host(Walker), c.checkpoints(tmp_path, keep=1)
     with pytest.warns(RuntimeWarning, match="step 9, which is ahead"):
         saves.save()
     saves.save()
@@ -149,7 +149,7 @@ def test_a_failed_save_at_a_signal_does_not_look_like_a_good_one(tmp_path):
 
 
 def test_a_signal_that_a_break_has_overtaken_is_passed_on_with_a_warning(start, tmp_path):
-    c, heard = start(1), []
+    c, heard = start(0), []
     former = signal.signal(signal.SIGUSR2, lambda *_: heard.append(1))
     saving = {"checkpoints": c.checkpoints(tmp_path), "save_on": signal.SIGUSR2}
     with pytest.warns(RuntimeWarning, match="SIGUSR2 came .* not saved"):
@@ -251,7 +251,7 @@ async def test_an_async_loop_that_is_left_by_break_is_saved(tmp_path):
 
 
 def test_a_body_that_raised_is_not_saved(start, tmp_path):
-    with pytest.raises(OverflowError), start(1) as c:
+    with pytest.raises(OverflowError), start(0) as c:
         for _ in c.steps(stride, c.host(Walker), checkpoints=c.checkpoints(tmp_path)):
             raise OverflowError
     assert saved_steps(tmp_path) == [0]
@@ -259,7 +259,7 @@ def test_a_body_that_raised_is_not_saved(start, tmp_path):
 
 @pytest.mark.parametrize("writes_afterwards", [False, True])
 def test_an_automatic_save_does_not_hide_the_meta_of_its_step(start, tmp_path, writes_afterwards):
-    walker, saves = (c := start(1)).host(Walker), c.checkpoints(tmp_path)
+    walker, saves = (c := start(0)).host(Walker), c.checkpoints(tmp_path)
     for step in c.steps(stride, walker, stop=2, checkpoints=saves):
         saves.save({"best": step.number})
         if writes_afterwards:
@@ -292,7 +292,7 @@ async def test_a_newer_checkpoint_starts_the_count_of_lost_servers_again(tmp_pat
 
 def test_what_a_body_has_made_does_not_keep_a_run_from_resuming(start, tmp_path):
     def run(stop):
-        with start(1) as c:
+        with start(0) as c:
             walker, numbers = c.host(Walker), []
             for step in c.steps(stride, walker, stop=stop, checkpoints=c.checkpoints(tmp_path)):
                 held_out, score = c.dataset(lambda _: range(3), shards=1), c.variable(0)
@@ -369,7 +369,7 @@ def test_a_cancel_during_the_loops_own_save_ends_the_loop(start, tmp_path, flag)
 
 
 def test_several_runs_on_one_coordinator_are_told_to_use_one_each(start):
-    c = start(1)
+    c = start(0)
     assert walk(c, c.host(Walker), 2) == [1, 2]
     with pytest.warns(RuntimeWarning, match="no step.* one coordinator for each run"):
         assert walk(c, c.host(Walker), 2) == []

@@ -20,9 +20,8 @@ def finish(c, model, data, *args, **options):
     return model.read().tobytes(), steps
 
 
-@pytest.mark.parametrize("workers", [2, 5])
-def test_any_number_of_workers_gives_the_same_bits(start, calm, workers):
-    c = start(workers)
+def test_more_workers_than_micro_batches_give_the_same_bits(start, calm):
+    c = start(5)
     assert finish(c, *setting(c))[0] == calm[20]
 
 

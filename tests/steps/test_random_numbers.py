@@ -60,7 +60,8 @@ def micro_batch(noisy, data, deadly, draw=draw):
     return drawn
 
 
-@pytest.mark.parametrize("preload", [[], pytest.param(["torch"], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("preload", [[], ["torch"]])
 @pytest.mark.parametrize("make", [generated, lambda _: Indexed()], ids=["iterated", "indexed"])
 def test_every_draw_is_new_and_the_same_after_kills_and_a_resume(start, tmp_path, make, preload):
     def run(workers, stop, deadly=(), folder=None):
@@ -88,7 +89,7 @@ def test_every_draw_is_new_and_the_same_after_kills_and_a_resume(start, tmp_path
 
 def test_ordinary_closures_and_per_worker_values_follow_the_seed(start):
     def run(seed):
-        built = (c := start(1, seed=seed)).per_worker(lambda _: draw())
+        built = (c := start(1, seed=seed, preload=[])).per_worker(lambda _: draw())
         return c.fetch([c.schedule(lambda built: (built, draw()), built) for _ in range(2)])
 
     (built, first), (_, second) = run(1)
@@ -114,7 +115,8 @@ def test_a_library_that_is_first_imported_in_a_closure_is_seeded(start):
 
         return numpy.random.rand()
 
-    assert start(1).schedule(late).fetch() == start(1).schedule(late).fetch()
+    first, second = (start(1, preload=[]).schedule(late).fetch() for _ in range(2))
+    assert first == second
 
 
 @pytest.mark.slow

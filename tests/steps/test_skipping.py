@@ -50,6 +50,7 @@ def test_its_record_is_used_up_and_the_mean_is_of_the_rest(start, replicated):
 
 
 @pytest.mark.anyio
+@pytest.mark.alone
 async def test_a_sample_that_hangs_is_passed_in_the_async_api():
     async with coordinator.open_coordinator(2) as c:
         seen, data = await c.host(Seen), c.dataset(numbers, shards=2)
@@ -59,6 +60,7 @@ async def test_a_sample_that_hangs_is_passed_in_the_async_api():
         assert isinstance(steps[1].skipped[0], ClosureTimeout)
 
 
+@pytest.mark.alone
 def test_a_hang_that_takes_its_worker_with_it_still_uses_up_every_record_it_took(start):
     def take_two(seen, data):
         pair = next(data), next(data)

@@ -49,14 +49,14 @@ def test_a_state_is_rolled_back_with_the_weights(start, tmp_path):
 
 @pytest.mark.parametrize("leaves", [False, True])
 def test_a_change_after_the_bodys_own_save_is_not_lost(start, tmp_path, leaves):
-    with start() as c:
+    with start(0) as c:
         progress, saves = c.state(bad=0), c.checkpoints(tmp_path)
         for _ in loop(c, saves, *(parts := setting(c)), stop=1):
             saves.save()
             progress.bad = 1
             if leaves:
                 break
-    c = start()
+    c = start(0)
     progress, parts = c.state(bad=0), setting(c)
     c.checkpoints(tmp_path).restore()
     assert progress.bad == 1 and parts[0].count() == 1
@@ -123,7 +123,7 @@ async def test_a_finished_loop_trains_no_further_when_it_is_run_again(tmp_path, 
 
 def test_the_next_loop_of_the_script_still_trains_and_resumes(start, tmp_path):
     def run(stop):
-        with start() as c:
+        with start(0) as c:
             parts, saves = setting(c), c.checkpoints(tmp_path)
             first = [step.finish() or step.number for step in loop(c, saves, *parts)]
             return first, [step.number for step in loop(c, saves, *parts, stop=stop)]
@@ -133,7 +133,7 @@ def test_the_next_loop_of_the_script_still_trains_and_resumes(start, tmp_path):
 
 
 def test_finish_is_refused_once_its_loop_has_ended(start):
-    c = start()
+    c = start(0)
     (step,) = loop(c, None, *setting(c), stop=1)
     assert pickle.loads(pickle.dumps(step)) == step
     with pytest.raises(RuntimeError, match="body of the loop"):

@@ -55,6 +55,7 @@ def test_two_hosts_on_one_machine_share_no_device(start, cluster, host, visible)
     assert sorted(c.fetch(c.gang(4, os.getenv, "CUDA_VISIBLE_DEVICES"))) == ["0", "1", "2", "3"]
 
 
+@pytest.mark.slow
 def test_each_worker_sees_its_own_device_and_too_few_is_an_error(start):
     c = start(2, gpus_per_worker=1, env={"CUDA_VISIBLE_DEVICES": "4,6"})
     assert c.fetch(c.gang(2, os.getenv, "CUDA_VISIBLE_DEVICES")) == ["4", "6"]
