@@ -32,7 +32,7 @@ MEMBERS = {
         register start_cancel""",
     "CancelableFunction": "",
     "Statistics": """cancelled draining failed generation inflight queued queued_bytes retried
-        scheduled servers succeeded workers workers_lost global_step replicas""",
+        scheduled servers succeeded workers workers_lost global_step replicas is_threatened""",
     "ProcessStatistics": "closure host index pid restarts state",
     "PerWorker": "",
     "Shared": "set",

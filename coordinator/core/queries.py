@@ -186,7 +186,8 @@ class Queries:
 
     def statistics(self) -> Statistics:
         lost, step = self._staffing.workers_lost, self.global_step
-        return snapshot(self._scheduler, self._servers, self._replicas, lost, step)
+        parts = self._scheduler, self._servers, self._replicas
+        return snapshot(*parts, lost, step, self.is_state_threatened())
 
     def process_ids(self) -> dict[str, int]:
         """The core's own ids for the live processes, by names such as "worker 0" and "server 1"."""

@@ -44,10 +44,16 @@ class Statistics:
 
     global_step: int = 0
     replicas: int = 0  # How many current copies there are of the replicated objects.
+    is_threatened: bool = False  # Whether some object is only on hosts that have had notice.
 
 
 def snapshot(
-    scheduler: Scheduler, servers: Servers, replicas: Replicas, workers_lost: int, step: int
+    scheduler: Scheduler,
+    servers: Servers,
+    replicas: Replicas,
+    workers_lost: int,
+    step: int,
+    is_threatened: bool,
 ) -> Statistics:
     queue, backlog, totals = scheduler.queue, scheduler.backlog, scheduler.queue.totals
     workers = sorted(scheduler.fleet.workers.values(), key=lambda worker: worker.slot.index)
@@ -73,6 +79,7 @@ def snapshot(
         workers=tuple(map(_of_worker, workers)),
         servers=tuple(_of_server(*each) for each in states),
         replicas=len(counted) if replicas.objects else 0,
+        is_threatened=is_threatened,
     )
 
 
