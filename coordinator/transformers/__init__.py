@@ -8,6 +8,18 @@ from coordinator.extras import require
 
 require("transformers", __name__, "torch", "transformers", "accelerate")
 
+from coordinator.transformers.arguments import (  # noqa: E402
+    ArgumentsMixin,
+    Seq2SeqTrainingArguments,
+    TrainingArguments,
+)
 from coordinator.transformers.trainer import Seq2SeqTrainer, Trainer, TrainerMixin  # noqa: E402
 
-__all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
+__all__ = [
+    "ArgumentsMixin",
+    "Seq2SeqTrainer",
+    "Seq2SeqTrainingArguments",
+    "Trainer",
+    "TrainerMixin",
+    "TrainingArguments",
+]

@@ -1,6 +1,10 @@
 """What becomes of each field of `TrainingArguments`. A test requires every field to be here."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import transformers
+
+from coordinator.transformers.overrides import replaced
 
 HONOURED = """
     accelerator_config activation_checkpointing activation_checkpointing_kwargs adam_beta1
@@ -51,7 +55,53 @@ REFUSED = {
 }
 
 
+# These trainers of TRL sample from the model in `training_step`, and keep the samples for later.
+_ONLINE = """
+    AsyncDistillationTrainer AsyncGRPOTrainer DistillationTrainer GOLDTrainer GRPOTrainer
+    IWOPDTrainer OnlineDPOTrainer PPOTrainer RLOOTrainer SDFTTrainer SDPOTrainer
+"""
+
+_Base: Any = transformers.TrainingArguments if TYPE_CHECKING else object
+
+
+class ArgumentsMixin(_Base):  # type: ignore[misc]
+    """Lets a script without a GPU ask for `bf16` and `tf32`, since its workers may have GPUs.
+
+    Put it before a subclass: `class SFTConfig(ArgumentsMixin, trl.SFTConfig)`.
+    """
+
+    def __post_init__(self) -> None:
+        with replaced(self, tf32=None):
+            super().__post_init__()
+
+    def _validate_args(self) -> None:
+        with replaced(self, use_cpu=True):
+            super()._validate_args()
+
+
+class TrainingArguments(ArgumentsMixin, transformers.TrainingArguments):  # type: ignore[misc]
+    """`transformers.TrainingArguments`, for a script whose own machine may have no GPU."""
+
+
+class Seq2SeqTrainingArguments(ArgumentsMixin, transformers.Seq2SeqTrainingArguments):  # type: ignore[misc]
+    """The same for `transformers.Seq2SeqTrainingArguments`."""
+
+
+def check_trainer(kind: type) -> None:
+    for each in kind.__mro__:
+        if each.__module__.startswith("trl.") and each.__name__ in _ONLINE.split():
+            raise ValueError(
+                f"{each.__name__} cannot run on workers: it samples from the model in one batch, "
+                "and keeps the samples for later ones. Use TRL's own trainer, without the mixin."
+            )
+
+
 def check(args: Any) -> None:
+    if getattr(args, "mixed_precision", "no") not in ("no", "bf16") and not args.fp16:
+        raise ValueError(
+            f"this Trainer does not take ACCELERATE_MIXED_PRECISION={args.mixed_precision}. "
+            f"{REFUSED['fp16']}"
+        )
     for name, remedy in REFUSED.items():
         value = getattr(args, name, None)
         if bool(value) != (name == "skip_memory_metrics"):

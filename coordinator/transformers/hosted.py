@@ -1,223 +1,281 @@
-"""The script's side of a hosted trainer: steps, predictions, and keeping two models equal.
+"""The script's side of steps and predictions.
 
-The script keeps its model and its optimizer, which never see a gradient. Its scheduler and its
-callbacks set their values, and each step first passes on what they have changed.
+There is one rule: what the user's code in the script reads is current, and what it changes reaches
+the next step. `Weights` and `ScriptOptimizer` keep it for tensors, and `Original` for all else.
+
+A step's batches run at once, and must leave the trainer as they would one after another. That is so
+if they change only deferred attributes. If one changes anything else, or needs a deferred value,
+the step is dropped. Its batches are then *rehearsed* in turn, which gives the trainer as each would
+find it, and the step runs again from those.
 """
 
-import copy
-import os
+import io
+import itertools
+import threading
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Literal
 
-import cloudpickle
-import torch
-from accelerate.utils import send_to_device
+from torch import Tensor
 
 import coordinator
-import coordinator.torch
-from coordinator.transformers import attributes, server, worker
-from coordinator.transformers.outline import Outline
-from coordinator.transformers.worker import Outcome, Standing
+from coordinator import CancellationManager, ClosureCancelled
+from coordinator.transformers import devices, patches, worker
+from coordinator.transformers.deferred import OutOfTurn
+from coordinator.transformers.hosting import Hosting
+from coordinator.transformers.optimizers import unwrapped
+from coordinator.transformers.original import Original, Outdated, Sent
+from coordinator.transformers.worker import Outcome, Turn
 
-CPU_WORKERS = 4
+MAX_NEEDS = 3  # An attribute whose value is needed so many times in a row is deferred no more.
+MAX_QUIET_REHEARSALS = 3  # After so many rehearsed steps in a row, the user is told.
+NOTICE_SECONDS = 0.25  # How often we ask whether every host has had notice.
 
-_LOST = (
-    "a batch has changed the trainer's {!r} on a worker, and the script will not see that. Keep "
-    "what should last in numbers, lists and dicts."
+_TOO_EARLY = (
+    "code in the script has {} between a step's first batch and the optimizer's step, as in "
+    "`on_substep_end` or `on_pre_optimizer_step`. The servers have applied the whole step by then. "
+    "Use `on_step_begin`, `on_step_end`, or a step hook of the optimizer."
+)
+_NO_GRADIENT = (
+    "code in the script has used a parameter's `grad`, but the gradients are on the servers. Use a "
+    "step hook of the optimizer, which runs there and sees them."
+)
+_REHEARSED = (
+    "each batch changes something in the trainer or the model that the next may need. So a step's "
+    "batches run twice, first one after another. To have them run at once, only append to the "
+    "trainer's lists and add to its numbers, and read those in `log` or a callback."
 )
 
 
 class Hosted:
     """It lasts for one call of `train`, or for one evaluation outside that."""
 
-    def __init__(self, trainer: Any, *, trains: bool) -> None:
-        self.stop = coordinator.CancellationManager()  # Cancelling it ends the wait for workers.
-        self._trainer, self._trains = trainer, trains
-        self._opened = ExitStack()
-        self._c: coordinator.Coordinator = trainer.coordinator or self._open_coordinator()
-        self._fixed = _fixed_by(trainer.args)
-        self._first_step = self._c.global_step + 1
-        self._model: coordinator.torch.Model[Any] | None = None
-        self._is_stale = False  # Whether the script's weights are older than the hosted ones.
-        self._outline: Outline | None = None  # It is kept while other code may change the model.
-        self._settings: list[dict[str, Any]] = []
+    def __init__(self, trainer: Any, c: coordinator.Coordinator, *, trains: bool) -> None:
+        self.stop = CancellationManager()  # Cancelling it ends the wait for workers.
+        self.on_notice: Callable[[], object] = lambda: None
+        # Trainer's own loop has yet to reach the optimizer's step, or to drop the gradients.
+        self.behind: Literal["step", "gradients"] | None = None
+        self.hosting: Hosting | None = None
+        self._trainer, self._c, self._trains = trainer, c, trains
+        self._written: dict[int, Tensor] = {}
+        self._unsendable: list[Any] = []
+        self._deferred: set[str] = set()
+        self._needs: Counter[str] = Counter()
+        self._rehearsals, self._first_step = 0, c.global_step + 1
+        self._notice, self._noticed_at = CancellationManager(self.stop), -1
+        self._closed, self._thread = threading.Event(), threading.current_thread()
+        if trains and trainer.coordinator is not None:
+            threading.Thread(target=self._watch_for_notice, daemon=True).start()
 
     def close(self) -> None:
-        self._opened.close()
+        self._closed.set()
+        self._let_go()
 
-    def step(self, batches: list[Any], items: Any) -> list[Outcome]:
-        if _fixed_by(self._trainer.args) != self._fixed:
-            raise ValueError(f"{' and '.join(self._fixed)} cannot change during `train()`")
-        self._push()
-        loop, applied, self._is_stale = self._loop, self._c.global_step, True
-        shared = Standing.of(self._trainer), send_to_device(items, "cpu")
-        self._batches.put(cloudpickle.dumps(shared), [*map(cloudpickle.dumps, batches)])
+    def step(self, batches: list[Any], items: Any) -> Iterator[Tensor]:
+        """Runs the step at once. Taking a batch's loss then does what it did to the trainer."""
+        sent, last = self._push(items, self._deferred, trains=True), len(batches) - 1
+        brief = _dumps(sent.brief)
+        turns = [Turn(rank, rank == last, rank == last) for rank in range(last + 1)]
         try:
-            step = self.stop.get_cancelable_function(next)(loop)
-        except coordinator.ClosureCancelled:
-            if self._c.global_step == applied:
-                raise
-            step = next(loop)  # It was too late to stop this step.
-        if step.number == self._first_step:
-            _warn_of_idle_workers(len(self._c.statistics().workers), len(step.values))
-        return self._absorb([each for each in step.values if each is not None])
+            outcomes = self._apply(
+                [(brief, _dumps(job)) for job in zip(turns, batches, strict=True)]
+            )
+            rehearsed = self._rehearsals = 0
+            for name in sent.brief.deferred:
+                del self._needs[name]
+        except OutOfTurn as error:
+            self._stop_deferring(error)
+            jobs = [
+                self.rehearse(*each, items)[0] for each in zip(turns, batches[:last], strict=False)
+            ]
+            sent = self._push(items, (), trains=True)
+            outcomes = self._apply(
+                [*jobs, (_dumps(sent.brief), _dumps((turns[last], batches[last])))]
+            )
+            rehearsed, self._rehearsals = last, self._rehearsals + bool(last)
+            if self._rehearsals == MAX_QUIET_REHEARSALS:
+                warnings.warn(_REHEARSED, RuntimeWarning, stacklevel=1)
+        self.behind = "step"
+        heard = (each.value for each in outcomes[:rehearsed])
+        return itertools.chain(heard, map(partial(self._absorb, sent), outcomes[rehearsed:]))
 
-    def predictions(
-        self,
-        loss_only: bool,
-        ignore_keys: list[str] | None,
-        preprocess: Any,
-        batches: Iterable[Any],
-    ) -> Iterator[Any]:
-        """What `prediction_step` gives for each batch, in order."""
-        model, options = self._push(), (loss_only, ignore_keys, preprocess)
-        standing = Standing.of(self._trainer)
-        outcomes = self._c.map(
-            worker.predict, enumerate(batches), model, self._copy, standing, *options
-        )
+    def rehearse(self, turn: Turn, batch: Any, items: Any) -> tuple[tuple[bytes, bytes], Tensor]:
+        """Do what the batch does to the trainer. Returns the job that repeats it, and its loss."""
+        before, sent = self.hosting, self._push(items, (), trains=True)
+        if turn.rank and self.hosting is not before:
+            raise ValueError(_TOO_EARLY.format("changed the model's layers"))
+        job = _dumps(sent.brief), _dumps((turn._replace(may_change=True), batch))
+        outcome = self._ask(worker.rehearse, self._current.model, self._current.copy, job)
+        return job, self._absorb(sent, outcome)
+
+    def catch_up(self) -> None:
+        """Trainer's own loop has reached the optimizer's step."""
+        self.behind = "gradients"
+        if self.hosting is not None and self.hosting.optimizer is not None:
+            self.hosting.weights.lend_held()
+            self.hosting.optimizer.note_step()
+
+    def refuse_changes(self, call: Callable[[], Any], *, of_optimizer: bool) -> Any:
+        """Calls the user's code at a point where its changes would come too late for the step."""
+
+        def described() -> object:
+            if of_optimizer and self._current.optimizer:
+                return _dumps(self._current.optimizer.settings())
+            return _dumps(self._current.original.brief(None, self._deferred).brief.packed)
+
         try:
-            while outcome := self.stop.get_cancelable_function(next)(outcomes, None):
-                yield self._absorb([outcome])[0].value
-        finally:
-            outcomes.close()
+            before, result = described(), call()
+            if described() == before:
+                return result
+        except Outdated:
+            pass
+        raise ValueError(_TOO_EARLY.format("changed what the step uses"))
+
+    def predictions(self, options: tuple[Any, ...], batches: Iterable[Any]) -> Iterator[Any]:
+        """What `prediction_step` gives for each batch, in order.
+
+        If one changes the trainer, the ones after it have begun without that, and run again.
+        """
+        unread, ahead, width = enumerate(batches), deque[Any](), None
+        while ahead or ahead.extend(itertools.islice(unread, 1)) or ahead:  # type: ignore[func-returns-value]
+            sent = self._push(options, self._deferred, trains=False)
+            read = (ahead.append(each) or each for each in unread)  # type: ignore[func-returns-value]
+            todo = itertools.islice(itertools.chain([*ahead], read), width)
+            arguments = self._current.model, self._current.copy, sent.brief
+            outcomes, width = self._c.map(worker.predict, todo, *arguments), None
+            try:
+                while outcome := self._wait(lambda: next(outcomes, None)):  # noqa: B023
+                    if isinstance(outcome, OutOfTurn):
+                        self._stop_deferring(outcome)
+                        break
+                    ahead.popleft()
+                    yield self._absorb(sent, outcome)
+                    if outcome.edits is not None:
+                        width = 1
+                        break
+            finally:
+                outcomes.close()
 
     def gradient_norm(self) -> float | None:
-        return None if self._model is None else self._model.gradient_norm()
+        return None if self.hosting is None else self.hosting.model.gradient_norm()
 
-    def fetch_weights(self) -> None:
-        if self._is_stale and self._model is not None:
-            server.edit(self._model.call(server.trained), {}, self._trainer.model)
-            self._is_stale = False
+    def written(self) -> set[int]:
+        """The ids of the hosted tensors that steps or the user's code have changed."""
+        if (hosting := self.hosting) is not None:
+            tensors = [hosting.weights.tensors[at] for at in hosting.weights.changed()]
+            self._written |= {id(each): each for each in tensors}
+        return set(self._written)
 
-    def fetch_optimizer(self) -> None:
-        if self._model is not None and self._trains:
-            self._optimizer.load_state_dict(self._push().call(server.optimizer_state))
-            self._settings = self._current_settings()
+    @contextmanager
+    def saving(self, *, with_optimizer: bool) -> Iterator[None]:
+        """All is fetched first, so that a lost server cannot cut the save short."""
+        if (hosting := self.hosting) is None:
+            yield
+            return
+        if with_optimizer:
+            hosting.fetch()
+        with hosting.weights.read_only():
+            yield
 
     def hand_back(self) -> None:
         """A later evaluation hosts the script's model afresh, which may then be the best one."""
-        self.fetch_weights()
-        self.fetch_optimizer()
-        self._model, self._outline, self._trains = None, None, False
-
-    def lend(self) -> None:
-        """The user's code is about to get the script's model, and may read or change it."""
-        self.fetch_weights()
-        if self._model is not None and self._outline is None:
-            self._outline = Outline.of(self._trainer.model)
-
-    def _push(self) -> coordinator.torch.Model[Any]:
-        """Host the model, or else pass on what has changed in the script."""
-        if self._model is None:
-            self._model = self._host()
-        if (before := self._outline) is not None:
-            edits = Outline.of(self._trainer.model).edits_since(before, self._trainer.model)
-            if any(edits):
-                self._model.call(partial(server.edit, *edits))
-            self._outline = None
-        now, sent = self._current_settings(), self._settings
-        changed = [
-            {key: each for key, each in new.items() if key not in old or bool(each != old[key])}
-            for old, new in zip(sent, now, strict=True)
-        ]
-        if any(changed):
-            self._model.call(partial(server.set_groups, changed))
-            self._settings = now
-        return self._model
-
-    def _host(self) -> coordinator.torch.Model[Any]:
-        trainer, c, args = self._trainer, self._c, self._trainer.args
-        has_gpu = (
-            not args.use_cpu and self.stop.get_cancelable_function(c.schedule(_has_gpu).fetch)()
-        )
-        with _without_autocast(trainer.model):
-            model = coordinator.torch.host(
-                c,
-                trainer.model,
-                server.optimizer_like(self._optimizer, trainer.model) if self._trains else None,
-                device="cuda" if has_gpu else "cpu",
-                clip_norm=args.max_grad_norm if (args.max_grad_norm or 0) > 0 else None,
-                nonfinite="apply",
-                replicated=True,
-                reduction="sum",  # `training_step` has already divided the loss.
-            )
-        self._copy = c.per_worker(partial(_same, worker.PackedTrainer(trainer)))
-        if self._trains and self._optimizer.state:
-            model.call(partial(server.load_optimizer, self._optimizer.state_dict()))
-        self._settings = self._current_settings()
-        return model
-
-    @cached_property
-    def _batches(self) -> Any:
-        return self._c.host(worker.Batches, replicated=True)
-
-    @cached_property
-    def _loop(self) -> Any:
-        accumulate = self._trainer.args.gradient_accumulation_steps
-        loop = self._c.steps(
-            worker.train, self._model, self._copy, self._batches, accumulate=accumulate
-        )
-        self._opened.callback(loop.close)
-        return loop
+        self.behind = None
+        if self.hosting is not None:
+            self.hosting.fetch()
+        self._let_go()
+        self._trains = False
 
     @property
-    def _optimizer(self) -> Any:
-        return unwrapped(self._trainer.optimizer)
+    def _current(self) -> Hosting:
+        assert self.hosting is not None
+        return self.hosting
 
-    def _current_settings(self) -> list[dict[str, Any]]:
-        groups = self._optimizer.param_groups if self._trains else []
-        return [
-            {key: copy.deepcopy(each[key]) for key in each if key != "params"} for each in groups
-        ]
-
-    def _absorb(self, outcomes: list[Outcome]) -> list[Outcome]:
-        attributes.apply(vars(self._trainer), [each.changes for each in outcomes])
-        for name in {name for each in outcomes for name in each.lost}:
-            warnings.warn(_LOST.format(name), RuntimeWarning, stacklevel=1)
-        for logs in (logs for each in outcomes for logs in each.logs):
-            self._trainer.log(logs)
-        return outcomes
-
-    def _open_coordinator(self) -> coordinator.Coordinator:
-        trainer, cores = self._trainer, len(os.sched_getaffinity(0))
-        gpus = 0 if trainer.args.use_cpu else torch.cuda.device_count()
-        workers = gpus or min(CPU_WORKERS, cores, trainer.args.gradient_accumulation_steps)
-        classes = *type(trainer).__mro__, *map(type, trainer.model.modules())
-        modules = {each.__module__ for each in classes if is_from_a_library(each)}
-        c = coordinator.Coordinator(
-            workers,
-            gpus_per_worker=1 if gpus else None,
-            threads_per_worker=max(cores // workers, 1),
-            preload=[__name__, *sorted(modules)],
+    def _push(self, extra: Any, deferred: Iterable[str], *, trains: bool) -> Sent:
+        if self.hosting is not None:
+            try:
+                return self.hosting.push(extra, set(deferred), trains=trains)
+            except Outdated as outdated:
+                self._unsendable += outdated.args
+            self.hosting.fetch()
+            self.written()
+            self._let_go()
+        trainer = self._trainer
+        optimizer = unwrapped(trainer.optimizer) if self._trains else None
+        original = Original(
+            trainer, optimizer, extra, self._unsendable, partial(self._ask, patches.differing)
         )
-        self._opened.callback(c.close)
-        return c
+        device = "cpu" if trainer.args.use_cpu else self._ask(devices.of_worker)
+        self.hosting = Hosting(self._c, trainer, original, device, self._on_use)
+        return self.hosting.push(extra, set(deferred), trains=trains)
+
+    def _ask(self, function: Callable[..., Any], *args: Any) -> Any:
+        """What the function gives on a worker."""
+        return self._wait(self._c.schedule(function, *args, isolate=True).fetch)
+
+    def _let_go(self) -> None:
+        hosting, self.hosting = self.hosting, None
+        if hosting is not None:
+            hosting.close()
+
+    def _apply(self, jobs: list[tuple[bytes, bytes]]) -> list[Outcome]:
+        hosting, applied = self._current, self._c.global_step
+        hosting.put(jobs)
+        try:
+            step = self._wait(hosting.next_step)
+        finally:
+            if self._c.global_step != applied:
+                hosting.note_step()
+        if step.number == self._first_step:
+            _warn_of_idle_workers(len(self._c.statistics().workers), len(step.values))
+        return [each for each in step.values if each is not None]
+
+    def _absorb(self, sent: Sent, outcome: Outcome) -> Any:
+        changed = self._current.original.absorb(sent, outcome)
+        self._deferred |= {name for name in changed if self._needs[name] < MAX_NEEDS}
+        return outcome.value
+
+    def _stop_deferring(self, error: OutOfTurn) -> None:
+        self._deferred -= {*error.args}
+        self._needs.update(error.args)
+
+    def _on_use(self, tensor: Tensor, is_gradient: bool) -> None:
+        if is_gradient:
+            # No step would ever give a gradient to a parameter outside the model.
+            is_foreign = (
+                self._current.weights.places[id(tensor)] >= self._current.original.parameters
+            )
+            if self._trains and (self.behind or (is_foreign and tensor.requires_grad)):
+                raise ValueError(_NO_GRADIENT)
+        elif self.behind == "step" and threading.current_thread() is self._thread:
+            raise ValueError(_TOO_EARLY.format("used the weights or the optimizer's state"))
+
+    def _wait(self, wait: Callable[[], Any]) -> Any:
+        """Workers go as soon as their hosts have notice, so a save must break the wait off."""
+        while True:
+            try:
+                return self._notice.get_cancelable_function(wait)()
+            except ClosureCancelled:
+                if self._notice.reason != "notice":
+                    raise
+            self._noticed_at, self._notice = self._c.global_step, CancellationManager(self.stop)
+            self.on_notice()
+
+    def _watch_for_notice(self) -> None:
+        while not self._closed.wait(NOTICE_SECONDS):
+            try:
+                now = self._c.statistics()
+            except coordinator.CoordinatorClosed:
+                return
+            if now.is_threatened and now.global_step != self._noticed_at:
+                self._notice.start_cancel("notice")
 
 
-def is_from_a_library(thing: Any) -> bool:
-    return thing.__module__.partition(".")[0] in ("transformers", "peft", "trl")
-
-
-def unwrapped(optimizer: Any) -> Any:
-    """Accelerate wraps it once more for each call of `train`."""
-    while type(optimizer).__name__ == "AcceleratedOptimizer":
-        optimizer = optimizer.optimizer
-    return optimizer
-
-
-@contextmanager
-def _without_autocast(model: Any) -> Iterator[None]:
-    """Accelerate's wrapper of `forward` does not pickle, so each worker makes its own."""
-    own, before = vars(model), dict(vars(model))
-    if "_original_forward" in own:
-        own["forward"] = own.pop("_original_forward")
-    try:
-        yield
-    finally:
-        own.update(before)
+def _dumps(value: Any) -> bytes:
+    coordinator.Pickler(file := io.BytesIO(), 5).dump(value)
+    return file.getvalue()
 
 
 def _warn_of_idle_workers(workers: int, batches: int) -> None:
@@ -229,16 +287,3 @@ def _warn_of_idle_workers(workers: int, batches: int) -> None:
             RuntimeWarning,
             stacklevel=1,
         )
-
-
-def _fixed_by(args: Any) -> dict[str, Any]:
-    """The hosted model and its loop of steps take these only once."""
-    return {name: getattr(args, name) for name in ("gradient_accumulation_steps", "max_grad_norm")}
-
-
-def _has_gpu() -> bool:
-    return torch.cuda.is_available()
-
-
-def _same(value: worker.PackedTrainer, _: coordinator.WorkerInfo) -> worker.PackedTrainer:
-    return value

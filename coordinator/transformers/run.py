@@ -5,50 +5,42 @@ import dataclasses
 import signal
 import threading
 import warnings
-from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.trainer_callback import ExportableState, TrainerCallback
+from transformers.trainer_callback import EarlyStoppingCallback, ExportableState, TrainerCallback
 
 from coordinator import ClosureCancelled
-from coordinator.transformers import generators, reading
-from coordinator.transformers.hosted import Hosted, is_from_a_library
+from coordinator.transformers import generators, loading, progress, reading
+from coordinator.transformers.hosted import Hosted
+from coordinator.transformers.progress import Losses, Progress
 from coordinator.transformers.reading import Position
-
-PROGRESS_FILE, FORMAT = "coordinator_state.pt", 1
+from coordinator.transformers.worker import Turn
 
 _WITHIN_A_STEP = "on_substep_end", "on_pre_optimizer_step"
-_NO_GRADIENTS = (
-    "{}.{} runs in the script, whose model has no gradients and already has the step's new "
-    "weights. Use a step hook of the optimizer to see the gradients."
+_HALF_A_STEP = (
+    "a callback has ended the epoch or the training within a step, whose batches run at once here. "
+    "Set that flag of `control` in `on_step_end`."
 )
-
-
-@dataclasses.dataclass
-class Progress:
-    """What a resumed run needs beside Trainer's own files. Its fields are a stored format."""
-
-    position: Position = dataclasses.field(default_factory=Position)
-    has_epoch_ended: bool = False
-    owed: tuple[str, ...] = ()  # The flags of `TrainerControl` that SIGTERM has left undone.
-    stopped_of: int | None = None  # If the run has ended, this is the `max_steps` that it had.
-    rng: generators.State | None = None
 
 
 class Run:
     def __init__(self, trainer: Any, hosted: Hosted, checkpoint: str | None) -> None:
-        self.resumed, self.progress = _load(checkpoint), Progress()
+        self.resumed, self.progress = progress.load(checkpoint), Progress()
         self.has_begun = self.is_terminated = False
+        self.failure: Exception | None = None  # An error that has left a state fit to be saved.
         self._trainer, self._hosted = trainer, hosted
+        self._saved_step = self._first_step = 0
+        self._saved_names: set[str] = set()
         self._call_event = trainer.callback_handler.call_event
         self._get_batch_samples = trainer.get_batch_samples
         self._batches: Iterator[Any] = iter(())
         self._samples: tuple[list[Any], Any] | None = None
-        self._losses: deque[torch.Tensor] = deque()
+        self._losses: Iterator[torch.Tensor] = iter(())
         self._unfinished: Progress | None = None  # From just before the work that is under way.
         self._before_evaluation: Progress | None = None
         self._due_step: int | None = None
@@ -66,36 +58,45 @@ class Run:
     def training_step(self, model: Any, *_: object, **__: object) -> torch.Tensor:
         """The first call for a step runs all its batches. The others only return their losses."""
         trainer = self._trainer
-        if self._samples is not None:
-            if self._due_step not in (None, trainer.state.global_step):
-                raise RuntimeError(
-                    "Trainer has not counted the last step, which was applied. Before transformers "
-                    "5.27, a stream that ends must fill its last step: upgrade, or trim the stream."
-                )
-            if not model.training:
-                model.train()
-            self._losses = deque(each.value for each in self._hosted.step(*self._samples))
-            self._samples = self._unfinished = None
-            self._due_step = trainer.state.global_step + 1
-        return self._losses.popleft().to(trainer.args.device)
+        if self._samples is None:
+            return next(self._losses)
+        if self._due_step not in (None, trainer.state.global_step):
+            raise RuntimeError(
+                "Trainer has not counted the last step, which was applied. Before transformers "
+                "5.27, a stream that ends must fill its last step: upgrade, or trim the stream."
+            )
+        if not model.training:
+            model.train()
+        batches, items = self._samples
+        if len(batches) > 1 and trainer.control.should_epoch_stop:
+            raise ValueError(_HALF_A_STEP)
+        if len(batches) > 1 and trainer.control.should_training_stop:
+            # Trainer's loop will end after this batch, and never use its gradient.
+            return self._hosted.rehearse(
+                Turn(0, is_last=False, may_change=True), batches[0], items
+            )[1]
+        with self._resumable_from(self._unfinished):
+            self._losses = self._hosted.step(batches, items)
+        self._samples = self._unfinished = None
+        self._due_step = trainer.state.global_step + 1
+        return next(self._losses)
 
     def call_event(self, event: str, *args: Any, **kwargs: Any) -> Any:
-        for callback in self._trainer.callback_handler.callbacks:
-            method = getattr(callback, event)
-            if not getattr(method, "__module__", "").startswith("transformers."):
-                self._hosted.lend()
-                if event in _WITHIN_A_STEP:
-                    name = type(callback).__name__
-                    warnings.warn(_NO_GRADIENTS.format(name, event), RuntimeWarning, stacklevel=1)
-        control = self._call_event(event, *args, **kwargs)
+        hosted, call = self._hosted, partial(self._call_event, event, *args, **kwargs)
+        if event in _WITHIN_A_STEP and hosted.behind and self._is_users(event):
+            control = hosted.refuse_changes(call, of_optimizer=event == "on_pre_optimizer_step")
+        else:
+            control = call()
+        is_stopped = control.should_epoch_stop or control.should_training_stop
+        if event == "on_substep_end" and hosted.behind and is_stopped:
+            raise ValueError(_HALF_A_STEP)
+        if event == "on_optimizer_step":
+            hosted.behind = None
+        if event == "on_train_begin":
+            self._saved_step = self._first_step = self._trainer.state.global_step
+            self._restore(self.resumed or Progress())
         self.progress.has_epoch_ended |= event == "on_epoch_end"
-        if event not in ("on_step_end", "on_epoch_end"):
-            return control
-        # A subclass may look at the script's model when it evaluates, saves or logs.
-        has_own_log = not is_from_a_library(type(self._trainer).log)
-        if control.should_evaluate or control.should_save or (control.should_log and has_own_log):
-            self._hosted.fetch_weights()
-        if control.should_evaluate:
+        if event in ("on_step_end", "on_epoch_end") and control.should_evaluate:
             owed = ("should_evaluate", "should_save")[: 1 + control.should_save]
             self._before_evaluation = dataclasses.replace(self._now(), owed=owed)
         return control
@@ -107,10 +108,13 @@ class Run:
             generators.put(resumed.rng)
             self._restore_callbacks()
             self._before_evaluation = copy.copy(resumed) if resumed.owed else None
-        if self.progress.stopped_of == self._trainer.state.max_steps:
+        if self._has_ended():
             self._trainer.control.should_training_stop = True
             self.end_reading()
         else:
+            # Trainer ends the epoch when it is told to stop, though batches may be left.
+            is_partway = self.progress.stopped_of is not None and self._trainer.state.epoch % 1
+            self.progress.has_epoch_ended &= not is_partway
             self._batches = reading.read(loader, self.progress.position)
         if resumed and epoch and getattr(loader, "persistent_workers", False):
             warnings.warn(
@@ -127,20 +131,85 @@ class Run:
         return self._resumable_from(self._before_evaluation)
 
     @contextmanager
-    def _resumable_from(self, progress: Progress | None) -> Iterator[None]:
-        """SIGTERM may have ended a loader's processes too, so then any error counts as a cancel."""
+    def _resumable_from(self, before: Progress | None) -> Iterator[None]:
+        """A save during the block, or after its error, leaves the block's work to the resumed run.
+
+        SIGTERM may have ended a loader's processes too, so then any error counts as a cancel.
+        """
+        outer, self._unfinished = self._unfinished, before
         try:
             yield
         except Exception as error:
+            self.failure = error if before and not self._hosted.behind else None
             if not self.is_terminated:
                 raise
-            self._unfinished = progress
             raise ClosureCancelled("SIGTERM has come") from error
+        self._unfinished = outer
+
+    def has_news(self) -> bool:
+        """Whether a save now would keep a step that none has kept, and could be resumed."""
+        return self._unfinished is not None and self._trainer.state.global_step > self._saved_step
 
     def save(self, folder: Path) -> None:
-        """A step or an evaluation that has been cut short is left to the resumed run."""
-        progress = self._unfinished or self._now()
-        torch.save({"format": FORMAT, **dataclasses.asdict(progress)}, folder / PROGRESS_FILE)
+        tensors = {name: each.detach() for name, each in self._unsaved().items()}
+        (self._unfinished or self._now()).save(folder, tensors)
+        self._saved_step, self._saved_names = self._trainer.state.global_step, set(tensors)
+
+    def can_go_back(self) -> bool:
+        """Whether the newest checkpoint has every tensor that has changed."""
+        return self._unsaved().keys() <= self._saved_names | self._buffers()
+
+    def mean_loss(self) -> float:
+        """It covers the steps before a resume too."""
+        losses = self._current_losses()
+        steps = self._trainer.state.global_step - losses.first_step
+        return (losses.logged + losses.unlogged) / max(steps, 1)
+
+    def _unsaved(self) -> dict[str, torch.Tensor]:
+        """The tensors that Trainer does not save, and that a new run would not start with."""
+        written, wanted = self._hosted.written(), self._saved_names | self._buffers()
+        found = loading.unsaved_tensors(self._trainer).items()
+        return {name: each for name, each in found if name in wanted or id(each) in written}
+
+    def _buffers(self) -> set[str]:
+        found = loading.unsaved_tensors(self._trainer).items()
+        return {name for name, each in found if not isinstance(each, torch.nn.Parameter)}
+
+    def _restore(self, resumed: Progress) -> None:
+        trainer = self._trainer
+        if losses := resumed.losses:
+            self._first_step = losses.first_step
+            sums = {
+                "_total_loss_scalar": losses.logged,
+                "_globalstep_last_logged": losses.logged_step,
+            }
+            vars(trainer).update(sums, _tr_loss=torch.tensor(losses.unlogged))
+        own = loading.unsaved_tensors(trainer)
+        for name in resumed.tensors.keys() & own.keys():
+            own[name].data.copy_(resumed.tensors[name])
+        self._saved_names, resumed.tensors = set(resumed.tensors), {}
+
+    def _has_ended(self) -> bool:
+        """A run that stopped for any other reason, such as a time limit, goes on when resumed."""
+        state = self._trainer.state
+        has_converged = any(
+            each.early_stopping_patience_counter >= each.early_stopping_patience
+            for each in self._trainer.callback_handler.callbacks
+            if isinstance(each, EarlyStoppingCallback)
+        )
+        is_over = has_converged or state.global_step >= state.max_steps
+        return bool(is_over and self.progress.stopped_of == state.max_steps)
+
+    def _is_users(self, event: str) -> bool:
+        methods = (getattr(each, event) for each in self._trainer.callback_handler.callbacks)
+        return any(
+            not getattr(each, "__module__", "").startswith("transformers.") for each in methods
+        )
+
+    def _current_losses(self) -> Losses:
+        own = vars(self._trainer)
+        sums = own["_total_loss_scalar"], own["_globalstep_last_logged"], own["_tr_loss"].item()
+        return Losses(self._first_step, *sums)
 
     def _restore_callbacks(self) -> None:
         """Trainer does this only on request, and an early stop would otherwise come later."""
@@ -183,28 +252,5 @@ class Run:
             position=copy.copy(self.progress.position),
             stopped_of=trainer.state.max_steps if trainer.control.should_training_stop else None,
             rng=generators.get(),
+            losses=self._current_losses(),
         )
-
-
-def _load(checkpoint: str | None) -> Progress | None:
-    """A checkpoint of transformers' own Trainer has no such file."""
-    if checkpoint is None or not (file := Path(checkpoint, PROGRESS_FILE)).exists():
-        return None
-    fields = torch.load(file, weights_only=True)
-    if fields.pop("format") > FORMAT:
-        raise ValueError(f"{file} is from a later release of this library; upgrade to resume it")
-    return Progress(**fields | {"position": Position(**fields["position"])})
-
-
-@contextmanager
-def replaced(owner: object, **attributes: object) -> Iterator[None]:
-    """An instance's own attribute comes before every class's, so even before a user's override."""
-    own = vars(owner)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)

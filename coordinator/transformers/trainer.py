@@ -4,24 +4,31 @@ import functools
 import os
 import signal
 import warnings
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from torch.utils.data import DataLoader
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from coordinator import ClosureCancelled, Coordinator, CoordinatorError, ServerLost
-from coordinator.transformers import arguments, folders
+from coordinator import ClosureCancelled, Coordinator, ServerLost
+from coordinator.transformers import arguments, devices, folders, loading, local
 from coordinator.transformers.evaluating import Predicted
-from coordinator.transformers.hosted import Hosted, unwrapped
+from coordinator.transformers.hosted import Hosted
+from coordinator.transformers.optimizers import unwrapped
+from coordinator.transformers.overrides import overridden, replaced
 from coordinator.transformers.reading import Position
-from coordinator.transformers.run import Run, replaced
-from coordinator.transformers.worker import use_one_device
+from coordinator.transformers.run import Run
 
 MAX_SERVER_LOSSES = 3  # This many with no newer checkpoint between them end the training.
+
+_NO_WAY_BACK = (
+    "Training could not go on from a checkpoint. Run the script again to resume, and lower "
+    "`save_steps` to lose less."
+)
 
 _Base: Any = transformers.Trainer if TYPE_CHECKING else object
 
@@ -30,8 +37,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     """Put it before a subclass of Trainer: `class SFTTrainer(TrainerMixin, trl.SFTTrainer)`.
 
     Args:
-        coordinator: An open `Coordinator` to run on. Without one, each call of `train`, `evaluate`
-            or `predict` opens its own on this machine.
+        coordinator: An open `Coordinator` to run on. Without one, the trainer opens its own on
+            this machine.
     """
 
     _hosted: Hosted | None = None
@@ -43,14 +50,23 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             raise TypeError(
                 f"`coordinator` must be a Coordinator, not {type(coordinator).__name__}"
             )
-        self.coordinator = coordinator
+        arguments.check_trainer(type(self))
+        self.coordinator, on_sigterm = coordinator, signal.getsignal(signal.SIGTERM)
         super().__init__(*args, **kwargs)
+        for each in [each for each in vars(self).values() if isinstance(each, torch.nn.Module)]:
+            devices.move_to_host(each)
+        # SIGTERM saves anyway. That callback's handler would go on to swallow it after `train`.
+        if self.pop_callback(JITCheckpointCallback) is not None:
+            signal.signal(signal.SIGTERM, on_sigterm)
 
     def create_accelerator_and_postprocess(self) -> None:
         arguments.check(self.args)
-        use_one_device(self.args)
+        devices.keep_script_on_host(self.args)
+        if getattr(self, "model", None) is not None:
+            devices.move_to_host(self.model)
         super().create_accelerator_and_postprocess()
-        self.accelerator.device_placement = False  # The GPUs are for the workers.
+        # In one process it would give the same batches, and could not skip to a position.
+        self.accelerator.dataloader_config.dispatch_batches = False
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         arguments.check(self.args)
@@ -60,20 +76,21 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._newest = (
             folders.to_resume(wanted) if isinstance(wanted, str | os.PathLike) else wanted
         )
-        while True:
-            checkpoint = self._newest or None
-            try:
-                return self._train_from(checkpoint, args, kwargs)
-            except ServerLost as error:
-                losses = losses + 1 if self._newest == checkpoint else 1
-                if not self._newest or losses >= MAX_SERVER_LOSSES:
-                    error.add_note(
-                        "Training could not go on from a checkpoint. Lower `save_steps`."
+        with local.coordinator_of(self) as c:
+            while True:
+                checkpoint = self._newest or None
+                try:
+                    return self._train_from(c, checkpoint, args, kwargs)
+                except ServerLost as error:
+                    losses = losses + 1 if self._newest == checkpoint else 1
+                    if not self._newest or losses >= MAX_SERVER_LOSSES:
+                        error.add_note(_NO_WAY_BACK)
+                        raise
+                    warnings.warn(
+                        f"{error} Training goes back to {self._newest}.", RuntimeWarning, 2
                     )
-                    raise
-                warnings.warn(f"{error} Training goes back to {self._newest}.", RuntimeWarning, 2)
-                if self.neftune_noise_alpha is not None:
-                    self.neftune_hook_handle.remove()  # Trainer will add it again.
+                    if self.neftune_noise_alpha is not None:
+                        self.neftune_hook_handle.remove()  # Trainer will add it again.
 
     def evaluation_loop(
         self,
@@ -87,16 +104,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
         )
         with ExitStack() as stack:
-            hosted = self._hosted or stack.enter_context(closing(Hosted(self, trains=False)))
+            if (hosted := self._hosted) is None:
+                c = stack.enter_context(local.coordinator_of(self))
+                hosted = stack.enter_context(closing(Hosted(self, c, trains=False)))
             # Logits can be huge, so the workers shrink them.
-            preprocess = self.preprocess_logits_for_metrics
-            predict = functools.partial(hosted.predictions, loss_only, ignore_keys, preprocess)
-            loader = Predicted(dataloader, predict)
-            stack.enter_context(
-                replaced(
-                    self, prediction_step=loader.prediction_step, preprocess_logits_for_metrics=None
-                )
-            )
+            options = loss_only, ignore_keys, self.preprocess_logits_for_metrics
+            loader = Predicted(dataloader, functools.partial(hosted.predictions, options))
+            stack.enter_context(overridden(self, prediction_step=loader.prediction_step))
+            stack.enter_context(replaced(self, preprocess_logits_for_metrics=None))
             # A callback that reads this loader later must not set the workers going.
             stack.callback(setattr, self.callback_handler, "eval_dataloader", dataloader)
             if self._run is not None:
@@ -105,29 +120,54 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 loader, description, loss_only, ignore_keys, metric_key_prefix
             )
 
-    def _train_from(self, checkpoint: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _train_from(
+        self, c: Coordinator, checkpoint: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         with ExitStack() as stack:
-            hosted = stack.enter_context(closing(Hosted(self, trains=True)))
+            hosted = stack.enter_context(closing(Hosted(self, c, trains=True)))
             run = Run(self, hosted, None if checkpoint is True else checkpoint)
+            hosted.on_notice = self._save_what_is_new
+            stack.enter_context(replaced(self, _hosted=hosted, _run=run))
             steps = {"get_batch_samples": run.get_batch_samples, "training_step": run.training_step}
-            stack.enter_context(replaced(self, _hosted=hosted, _run=run, **steps))
+            stack.enter_context(overridden(self, **steps))
             stack.enter_context(replaced(self.callback_handler, call_event=run.call_event))
             stack.enter_context(run.catching_sigterm())
             try:
                 return super().train(checkpoint, *args, **kwargs)
+            except ServerLost:
+                self._newest = self._newest if run.can_go_back() else None
+                raise
             except BaseException as error:
                 if not (run.is_terminated and isinstance(error, ClosureCancelled)):
-                    with suppress(CoordinatorError):  # The script may still save its model.
-                        hosted.fetch_weights()
+                    self._rescue(error)
                     raise
             if run.has_begun:
                 self._save_checkpoint(self.model, self._trial)
+            hosted.hand_back()
             raise SystemExit(128 + signal.SIGTERM)
+
+    def _rescue(self, error: BaseException) -> None:
+        """Save the steps before a batch that has raised, and give the script its weights."""
+        assert self._hosted is not None and self._run is not None
+        try:
+            try:
+                if self._run.failure is error and self._save_what_is_new():
+                    error.add_note(f"The steps before this are saved in {self._newest}.")
+            finally:
+                self._hosted.hand_back()
+        except Exception as second:
+            error.add_note(f"The trained weights could not be kept: {second!r}")
+
+    def _save_what_is_new(self) -> bool:
+        assert self._run is not None
+        if has_news := self._run.has_news():
+            self._save_checkpoint(self.model, self._trial)
+        return has_news
 
     # Trainer's private methods. `pyproject.toml` allows only versions that they were tested with.
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
-        """The script's model only holds the weights."""
+        devices.move_to_host(model)
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
         """Trainer works the position out from the step, which is wrong once a stream has ended."""
@@ -139,8 +179,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return resumed.position.epoch, resumed.position.batches
 
     def _run_epoch(self, *, epoch: int, train_dataloader: Any, **rest: Any) -> None:
-        run = self._run
-        assert run is not None
+        run, hosted = self._run, self._hosted
+        assert run is not None and hosted is not None
         is_first = epoch == rest["epochs_trained"]
         has_generators = is_first and run.resumed is not None
         run.begin_epoch(epoch, train_dataloader, rest["steps_trained_in_current_epoch"] * is_first)
@@ -162,11 +202,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         with ExitStack() as stack:
             vars(optimizer)["_opt_called"] = True  # Or a scheduler warns of the order of the calls.
             stack.enter_context(
-                replaced(optimizer, step=functools.wraps(optimizer.step)(lambda *_: None))
+                replaced(
+                    optimizer, step=functools.wraps(optimizer.step)(lambda *_: hosted.catch_up())
+                )
             )
             if has_generators:
-                stack.enter_context(replaced(self, _load_rng_state=lambda _: None))
+                stack.enter_context(overridden(self, _load_rng_state=lambda _: None))
             super()._run_epoch(epoch=epoch, train_dataloader=nothing, **rest)
+
+    def _clip_grad_norm(self, model: Any) -> None:
+        """The servers have clipped."""
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> float | None:
         return None if self._hosted is None else self._hosted.gradient_norm()
@@ -174,15 +219,32 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._hosted is None or self._run is None:
             return super()._save_checkpoint(model, trial)  # type: ignore[no-any-return]
-        self._hosted.fetch_weights()
-        if not self.args.save_only_model:
-            self._hosted.fetch_optimizer()
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-        with folders.writing(folder):
+        save_state = self.state.save_to_json
+
+        def save_last_file(path: str) -> None:
+            save_state(path)
+            folders.seal(folder)
+
+        saving = self._hosted.saving(with_optimizer=not self.args.save_only_model)
+        with saving, folders.writing(folder), replaced(self.state, save_to_json=save_last_file):
             self._run.save(folder)
             super()._save_checkpoint(model, trial)
         if not self.args.save_only_model:
             self._newest = str(folder)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        with loading.weights_exactly(self.model, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        with loading.weights_exactly(self.model, self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None:
+            loading.mend_moments(self.optimizer, Path(checkpoint, "optimizer.pt"))
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         """From here on, the script's model is the one that counts."""
@@ -190,6 +252,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self._run.is_terminated:
             raise ClosureCancelled("SIGTERM has come")
         self._hosted.hand_back()
+        # Trainer divides its sum by the steps since the last resume, which may be none.
+        steps = max(self.state.global_step - getattr(self, "_initial_global_step", 0), 0.001)
+        self._total_loss_scalar = self._run.mean_loss() * steps
+        self._tr_loss.zero_()
         return super()._finalize_training(*args, **kwargs)
 
 

@@ -1,209 +1,245 @@
-"""What runs on a worker: `training_step` and `prediction_step`, on a copy of the trainer."""
+"""What runs on a worker: `training_step` and `prediction_step`, on a copy of the trainer.
 
-import copy
+The copy is the script's trainer as its brief describes it, around the tensors of the hosted module.
+What a batch changes in it goes to the script and is undone here, so nothing lasts in a worker.
+"""
+
 import pickle
 import random
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple, cast
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import transformers
-from accelerate.utils import convert_outputs_to_fp32, send_to_device
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 import coordinator
 from coordinator.torch import Model
-from coordinator.transformers import attributes, generators, pickling
-
-MAX_WATCHED_BYTES = 2**16  # A larger attribute is taken for a tokenizer or a second model.
-
-# These stay in the script. A worker's copy has None, or makes its own.
-_NOT_SENT = """
-    _eval_dataloaders _hosted _memory_tracker _newest _run _tr_loss _trial accelerator
-    callback_handler compute_metrics control coordinator eval_dataset gather_function lr_scheduler
-    model_init model_wrapped neftune_hook_handle optimizer optimizer_cls_and_kwargs
-    preprocess_logits_for_metrics state train_dataset
-"""
-_METHODS = (
-    "get_batch_samples",
-    "training_step",
-    "prediction_step",
-    "_load_rng_state",
-)  # The script replaces these.
-_UNWATCHED = {"args", "data_collator", "processing_class", "_tokenizer"}  # These keep caches.
+from coordinator.transformers import (
+    devices,
+    generators,
+    leftovers,
+    patches,
+    pickling,
+    server,
+    watch,
+)
+from coordinator.transformers.deferred import Journal, OutOfTurn
+from coordinator.transformers.pickling import Packed
+from coordinator.transformers.watch import ABSENT, Edit, Watch
 
 
-class Standing(NamedTuple):
-    """What has changed in the script's trainer since it was sent."""
+class Brief(NamedTuple):
+    """What has changed in the script since the trainer was pickled."""
 
-    state: transformers.TrainerState
-    attributes: dict[str, Any]
+    number: int
+    packed: Packed  # The edits, the patches, and one more value for the batch.
+    deferred: tuple[str, ...]
+    arithmetic: devices.Arithmetic
+    next_hook: int  # A hook that a batch registers must not take the id of one from the script.
 
-    @classmethod
-    def of(cls, trainer: Any) -> "Standing":
-        (state := copy.copy(trainer.state)).log_history = []
-        own = _sendable(trainer).items()
-        return cls(state, {name: each for name, each in own if attributes.is_data(each)})
+
+class Turn(NamedTuple):
+    """A batch's place in its step."""
+
+    rank: int
+    is_last: bool
+    may_change: bool  # Whether no batch that needs this one's changes runs beside it.
 
 
 class Outcome(NamedTuple):
     value: Any
-    changes: list[attributes.Change]
-    logs: list[dict[str, float]]
-    lost: list[str]  # The attributes that have changed in a way that cannot be brought back.
+    operations: list[Packed]
+    edits: Packed | None
 
 
 class Batches:
     """A hosted object with the next step's batches, so that each host has them at hand."""
 
     def __init__(self) -> None:
-        self.shared, self.batches = b"", list[bytes]()
+        self.jobs: list[tuple[bytes, bytes]] = []
 
-    def put(self, shared: bytes, batches: list[bytes]) -> None:
-        self.shared, self.batches = shared, batches
+    def put(self, jobs: list[tuple[bytes, bytes]]) -> None:
+        """Each is a pickled brief, and a pickled turn with its batch."""
+        self.jobs = jobs
 
     @coordinator.read_only
     def get(self, rank: int) -> tuple[bytes, bytes] | None:
-        return (self.shared, self.batches[rank]) if rank < len(self.batches) else None
-
-
-class PackedTrainer:
-    """Each worker has one, and unpacks it around that worker's module when it is first needed."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._class, self._packed = type(trainer), dict[str, bytes]()
-        self._copy: TrainerCopy | None = None
-        parts = pickling.parts_of(trainer.model, trainer=trainer)
-        for name, value in _sendable(trainer).items():
-            try:
-                self._packed[name] = pickling.dumps(value, parts)
-            except Exception as error:
-                self._packed[name] = pickling.dumps(_Unsent(name, str(error)), {})
-
-    def around(self, net: Any) -> "TrainerCopy":
-        self._copy = self._copy or TrainerCopy(self._class, self._packed, net)
-        return self._copy
+        return self.jobs[rank] if rank < len(self.jobs) else None
 
 
 class TrainerCopy:
-    def __init__(self, kind: type, packed: dict[str, bytes], net: Any) -> None:
-        self._net, self._trainer = net, cast(Any, object.__new__(kind))
-        self._parts = pickling.parts_of(net, trainer=self._trainer)
-        own = vars(self._trainer)
-        own.update(dict.fromkeys(_NOT_SENT.split()), model_wrapped=net)
-        own.update({name: pickling.loads(data, self._parts) for name, data in packed.items()})
-        _set_up(self._trainer)
-        self._as_unpacked = dict(own)
-        small = {name for name, data in packed.items() if len(data) <= MAX_WATCHED_BYTES}
-        self._watched = self._pickles(
-            name for name in small - _UNWATCHED if not attributes.is_data(own[name])
-        )
+    """Each worker has one. It is unpickled when it is first needed."""
 
-    def run(self, standing: Standing, key: str, method: str, *args: Any, **kwargs: Any) -> Outcome:
-        """Calls a method of the trainer, with random numbers that follow its step and `key`."""
-        trainer, logs = self._trainer, list[dict[str, float]]()
-        fixed = {
-            name: each
-            for name, each in self._as_unpacked.items()
-            if name not in standing.attributes
-        }
-        fixed |= {"state": standing.state, "log": lambda values, *_, **__: logs.append(values)}
-        trainer.__dict__ = fixed | attributes.tracked(standing.attributes)
-        with _seeded(f"{trainer.args.seed} {standing.state.global_step} {key}"):
-            value = getattr(trainer, method)(_prepared(self._net, trainer.args), *args, **kwargs)
-        now = {
-            name: each for name, each in vars(trainer).items() if each is not fixed.get(name, ...)
-        }
-        changes = [*attributes.changes(standing.attributes, now)]
-        lost = [each.path[0] for each in changes if not attributes.is_data(each.value)]
-        watched, self._watched = self._watched, {}  # Only the first batch pays for this look.
-        lost += [name for name, now in self._pickles(watched).items() if now != watched[name]]
-        return Outcome(value, [each for each in changes if each.path[0] not in lost], logs, lost)
+    def __init__(self, packed: Packed, _: coordinator.WorkerInfo) -> None:
+        self._packed = packed
+        self._is_sound = False  # A closure that is interrupted while it tidies up leaves it false.
+        self._hosted: list[Tensor] = []
+        self._number, self._unedit = -1, list[Edit]()  # The brief in force, and what undoes it.
+        self._arithmetic: devices.Arithmetic | None = None
 
-    def _pickles(self, names: Iterable[str]) -> dict[str, bytes]:
-        return {name: pickling.dumps(self._as_unpacked[name], self._parts) for name in names}
+    def run(
+        self, net: nn.Module, brief: Brief, key: str, may_change: bool, work: Callable[..., Any]
+    ) -> Outcome:
+        """Calls `work(trainer, extra)`, with random numbers that follow the step and `key`."""
+        self._follow(net, brief)
+        trainer, unpatch = self._trainer, list[patches.Patch]()
+        own, journal = vars(trainer), Journal(trainer, brief.deferred)
+        hidden = [Edit(0, name, own.get(name, ABSENT)) for name in (*brief.deferred, "log")]
+        own.update(journal.given, log=journal.log)
+        changes = None
+        try:
+            with coordinator.current().shield():
+                patches.apply(self._patches, unpatch)
+            with _seeded(f"{trainer.args.seed} {trainer.state.global_step} {key}"), journal.kept():
+                value = work(trainer, self._extra)
+            watch.apply([trainer], hidden)
+            changes = self._changes()
+            edits = leftovers.to_carry(self._nodes, changes, may_change)
+            return Outcome(value, *self._pickled(journal, edits))
+        finally:
+            with coordinator.current().shield():
+                patches.apply(unpatch, [])
+                watch.apply([trainer], hidden)
+                self._undo(self._changes() if changes is None else changes)
+
+    def _follow(self, net: nn.Module, brief: Brief) -> None:
+        is_sound, self._is_sound = self._is_sound, False
+        device, hosted = server.device_of(net), server.tensors_of(net)
+        if brief.arithmetic != self._arithmetic:
+            brief.arithmetic.adopt(device)
+            self._arithmetic = brief.arithmetic
+        RemovableHandle.next_id = max(RemovableHandle.next_id, brief.next_hook)
+        if not (is_sound and watch.are_identical(hosted, self._hosted)):
+            self._load(device, hosted)
+        if brief.number != self._number:
+            watch.apply(self._base, self._unedit)
+            self._watch.mark(self._unedit)
+            loaded, added = pickling.loads(brief.packed, self._base, device)
+            edits, self._patches, self._extra = loaded
+            self._unedit = [each._replace(value=self._watch.marked(each)) for each in edits]
+            watch.apply(self._base, edits)
+            self._watch.mark(edits)
+            self._nodes, self._number = [*self._base, *added], brief.number
+            self._watch_of_added = Watch(added, first=len(self._base))
+
+    def _load(self, device: torch.device, hosted: list[Tensor]) -> None:
+        for own in map(vars, hosted):  # Moving a quantized weight leaves its scales behind.
+            own.update({key: each.to(device) for key, each in own.items() if type(each) is Tensor})
+        (self._trainer, *_), self._base = pickling.loads(self._packed, (), device, hosted)
+        self._known = {id(each): at for at, each in enumerate(self._base)}
+        self._watch, self._hosted = Watch(self._base, {*map(id, hosted)}), hosted
+        self._number, self._unedit = -1, []
+
+    def _changes(self) -> list[tuple[Edit, Any]]:
+        return self._watch.changes() + self._watch_of_added.changes()
+
+    def _undo(self, changes: list[tuple[Edit, Any]]) -> None:
+        if all(watch.can_apply(self._nodes[each.node], each) for each, _ in changes):
+            undone = [each._replace(value=was) for each, was in changes]
+            watch.apply(self._nodes, undone)
+            for each in (self._watch, self._watch_of_added):
+                each.mark(undone)
+                each.settle()
+            self._is_sound = True
+
+    def _pickled(
+        self, journal: Journal, edits: leftovers.Carried | None
+    ) -> tuple[list[Packed], Packed | None]:
+        added = enumerate([*self._nodes[len(self._base) :], *journal.results], len(self._base))
+        known = ChainMap({id(each): at for at, each in added}, self._known)
+
+        def pickled(value: Any) -> Packed:
+            packed, _ = pickling.dumps(value, known)
+            leftovers.refuse_parameters(packed)
+            return pickling.detached(packed)
+
+        return [*map(pickled, journal.operations)], pickled(edits) if edits else None
 
 
-class _Unsent:
-    """It stands for an attribute that does not pickle, which is no fault until it is used."""
-
-    def __init__(self, name: str, cause: str) -> None:
-        self._problem = (
-            f"the trainer's {name!r} cannot be sent to a worker ({cause}). Use it in a callback or "
-            "in `log`, which run in the script."
-        )
-
-    def __call__(self, *_: object, **__: object) -> Any:
-        raise coordinator.SerializationError(self._problem)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self()
+class _Discarded(Exception):
+    """It ends a block so that nothing is sent."""
 
 
-def train(model: Model[Any], trainer: PackedTrainer, batches: Any) -> Outcome | None:
+def train(model: Model[Any], copy: TrainerCopy, batches: Any) -> Outcome | None:
     """An epoch's last step may have no batch for this rank."""
-    if (packed := batches.get(rank := coordinator.current().rank)) is None:
+    if (job := batches.get(coordinator.current().rank)) is None:
         return None
-    (standing, items), inputs = map(pickle.loads, packed)
-    with model.step() as net:
-        items = send_to_device(items, next(net.parameters()).device)
-        outcome = trainer.around(net).run(standing, f"rank {rank}", "training_step", inputs, items)
-    return outcome._replace(value=outcome.value.detach().cpu())
+    return _train(model, copy, job, is_rehearsal=False)
+
+
+def rehearse(model: Model[Any], copy: TrainerCopy, job: tuple[bytes, bytes]) -> Outcome:
+    """Run a batch only to see what it does to the trainer."""
+    return _train(model, copy, job, is_rehearsal=True)
+
+
+def _train(
+    model: Model[Any], copy: TrainerCopy, job: tuple[bytes, bytes], *, is_rehearsal: bool
+) -> Outcome:
+    brief, (turn, inputs) = map(pickle.loads, job)
+    with suppress(_Discarded), model.step() as net:
+        work = partial(_training_step, turn, inputs)
+        outcome = copy.run(net, brief, f"rank {turn.rank}", turn.may_change, work)
+        if is_rehearsal or all(each.grad is None for each in net.parameters()):
+            raise _Discarded
+    return outcome
+
+
+def _training_step(turn: Turn, inputs: Any, trainer: Any, items: Any) -> Tensor:
+    trainer.accelerator.sync_gradients = turn.is_last
+    with _without_gradients(trainer) if turn.rank else nullcontext():
+        loss: Tensor = trainer.training_step(trainer.model_wrapped, inputs, items)
+    return loss.detach().cpu()
 
 
 def predict(
-    batch: tuple[int, Any],
-    model: Model[Any],
-    trainer: PackedTrainer,
-    standing: Standing,
-    loss_only: bool,
-    ignore_keys: list[str] | None,
-    preprocess: Any,
-) -> Outcome:
-    with model.evaluate() as net:
-        call = "prediction_step", batch[1], loss_only
-        outcome = trainer.around(net).run(
-            standing, f"batch {batch[0]}", *call, ignore_keys=ignore_keys
-        )
-        loss, logits, labels = outcome.value
-        if preprocess is not None and logits is not None:
-            logits = preprocess(logits, labels)
-    return outcome._replace(value=send_to_device((loss, logits, labels), "cpu"))
+    batch: tuple[int, Any], model: Model[Any], copy: TrainerCopy, brief: Brief
+) -> Outcome | OutOfTurn:
+    try:
+        with model.evaluate() as net:
+            work = partial(_prediction_step, batch[1])
+            return copy.run(net, brief, f"batch {batch[0]}", True, work)
+    except OutOfTurn as error:  # Raised, it would cancel the user's other closures.
+        return error
 
 
-def use_one_device(args: Any) -> None:
-    """Otherwise a Trainer that sees several GPUs multiplies its batch, and uses `DataParallel`."""
-    _ = args.device  # The first look at this counts the GPUs, and resets Accelerate.
-    args._n_gpu = min(args.n_gpu, 1)  # noqa: SLF001
+def _prediction_step(inputs: Any, trainer: Any, options: tuple[Any, ...]) -> Any:
+    loss_only, ignore_keys, preprocess = options
+    model = trainer.model if trainer.is_in_train else trainer.model_wrapped
+    loss, logits, labels = trainer.prediction_step(
+        model, inputs, loss_only, ignore_keys=ignore_keys
+    )
+    if preprocess is not None and logits is not None:
+        logits = preprocess(logits, labels)
+    return send_to_device((loss, logits, labels), "cpu")
 
 
-def _sendable(trainer: Any) -> dict[str, Any]:
-    left_out = {*_NOT_SENT.split(), *_METHODS}
-    return {name: each for name, each in vars(trainer).items() if name not in left_out}
+class _NoGradients(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, _: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if function == _GET_GRADIENT and isinstance(args[0], nn.Parameter):
+            raise ValueError(
+                "`training_step` uses a parameter's `grad`, which on a worker lacks the step's "
+                "other batches. Use a step hook of the optimizer, which sees their sum, or set "
+                "`gradient_accumulation_steps=1`."
+            )
+        return function(*args, **kwargs or {})
 
 
-def _set_up(trainer: Any) -> None:
-    """What the arguments and the trainer did to the script's process when they were made."""
-    args = trainer.args
-    vars(args).pop("_setup_devices", None)  # It has cached the script's device.
-    use_one_device(args)
-    transformers.Trainer.create_accelerator_and_postprocess(trainer)
-    if args.full_determinism:
-        transformers.enable_full_determinism(args.seed)
-    if args.tf32 is not None:
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.tf32
+_GET_GRADIENT = vars(torch._C.TensorBase)["grad"].__get__  # noqa: SLF001
 
 
-def _prepared(net: Any, args: Any) -> Any:
-    """What Accelerate does to a model. The end of the block undoes it."""
-    if args.bf16:
-        autocast = torch.autocast(args.device.type, torch.bfloat16)
-        net.forward = convert_outputs_to_fp32(autocast(net.forward))
-    if args.torch_compile:
-        return torch.compile(net, backend=args.torch_compile_backend, mode=args.torch_compile_mode)
-    return net
+def _without_gradients(trainer: Any) -> AbstractContextManager[Any]:
+    """The libraries' own steps are known to leave gradients alone, and need no such watch."""
+    is_known = pickling.is_installed(getattr(trainer.training_step, "__module__", ""))
+    return nullcontext() if is_known else _NoGradients()
 
 
 @contextmanager

@@ -24,3 +24,18 @@ def c():
     preload = ["coordinator.transformers", "transformers.models.gpt2.modeling_gpt2"]
     with coordinator.Coordinator(2, threads_per_worker=1, preload=preload) as c:
         yield c
+
+
+@pytest.fixture
+def both(c, tmp_path):
+    """Trains the job that `make(folder)` gives with each Trainer, and returns ours first."""
+    import transformers
+
+    from tests.transformers.jobs import with_mixin
+
+    def train(make, ours=None, stock=transformers.Trainer):
+        (theirs := stock(**make(tmp_path / "stock"))).train()
+        (mine := (ours or with_mixin(stock))(**make(tmp_path / "ours"), coordinator=c)).train()
+        return mine, theirs
+
+    return train

@@ -1,13 +1,36 @@
 """Tiny models, built from a config, and what it takes to train them with either Trainer."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from coordinator.transformers import Trainer, TrainerMixin
+
 WORDS = 24
 TIMINGS = "runtime", "per_second", "preparation_time"
+
+
+def with_mixin(kind):
+    """A subclass's own methods come before the mixin's, and a library's after them."""
+    if kind.__module__.startswith("tests."):
+        return type(kind.__name__, (kind, Trainer), {})
+    return type(kind.__name__, (TrainerMixin, kind), {})
+
+
+class On(transformers.TrainerCallback):
+    """Calls `action` at an event, with what it names of `step`, `model`, `optimizer` and so on."""
+
+    def __init__(self, event, action, steps=None):
+        def hook(args, state, control, **others):
+            known = others | {"args": args, "control": control, "step": state.global_step}
+            if steps is None or state.global_step in steps:
+                action(**{name: known[name] for name in inspect.signature(action).parameters})
+
+        setattr(self, event, hook)
 
 
 def tokenizer():
@@ -38,6 +61,18 @@ def gpt2(dropout=0.0, kind=transformers.GPT2LMHeadModel):
     )
 
 
+def llama(seed=0, kind=transformers.LlamaForCausalLM, **options):
+    torch.manual_seed(seed)
+    sizes = {
+        "vocab_size": WORDS,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+    }
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
+    return kind(kind.config_class(**sizes | options, pad_token_id=0, eos_token_id=1))
+
+
 def arguments(folder, kind=transformers.TrainingArguments, **options):
     """An epoch of 19 rows has three whole steps, and then one with a short batch and no other."""
     defaults = {
@@ -65,6 +100,12 @@ def language_job(folder, dropout=0.0, **options):
         "eval_dataset": rows(8, seed=1),
         "data_collator": transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False),
     }
+
+
+def short_job(folder, model=None, **options):
+    """Adam's wider epsilon keeps it from magnifying the rounding in a gradient that should be 0."""
+    options = {"max_steps": 5, "adam_epsilon": 1e-4, "save_strategy": "no"} | options
+    return language_job(folder, **options) | {"model": model or llama()}
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -11,28 +11,12 @@ transformers = pytest.importorskip("transformers")
 
 import torch  # noqa: E402
 
-from coordinator.transformers import Seq2SeqTrainer, Trainer, TrainerMixin, arguments  # noqa: E402
+from coordinator.transformers import Seq2SeqTrainer, Trainer, arguments  # noqa: E402
 from tests.transformers import jobs  # noqa: E402
 from tests.transformers.jobs import assert_alike, language_job  # noqa: E402
 
 pytestmark = pytest.mark.timeout(300)
 slow = pytest.mark.slow
-
-
-@pytest.fixture
-def both(c, tmp_path):
-    """Trains the job that `make(folder)` gives with each Trainer, and returns ours first."""
-
-    def train(make, ours=Trainer, stock=transformers.Trainer):
-        (theirs := stock(**make(tmp_path / "stock"))).train()
-        (mine := ours(**make(tmp_path / "ours"), coordinator=c)).train()
-        return mine, theirs
-
-    return train
-
-
-def with_mixin(kind):
-    return type(kind.__name__, (TrainerMixin, kind), {})
 
 
 def test_a_language_model_trains_evaluates_and_saves(both, tmp_path):
@@ -188,31 +172,6 @@ def test_a_subclasss_own_loss_and_step_run_on_the_workers_and_its_notes_come_bac
 
 
 @slow
-def test_what_cannot_come_back_from_a_worker_is_told(c, tmp_path):
-    class Meter:
-        total = 0
-
-    class Own(Trainer):
-        def compute_loss(self, model, inputs, **options):
-            self.meter.total += 1
-            self.width = inputs["input_ids"].sum().item()
-            self.log({"own": 1})
-            if self.state.global_step:
-                self.lock.acquire()
-            return super().compute_loss(model, inputs, **options)
-
-    trainer = Own(**language_job(tmp_path), coordinator=c)
-    trainer.meter, trainer.lock = Meter(), threading.Lock()
-    with (
-        pytest.warns(RuntimeWarning) as told,
-        pytest.raises(Exception, match="'lock' cannot be sent"),
-    ):
-        trainer.train()
-    assert all(any(name in str(each.message) for each in told) for name in ("'meter'", "'width'"))
-    assert sum("own" in each for each in trainer.state.log_history) == 3
-
-
-@slow
 def test_a_callback_sees_the_current_weights_and_its_changes_count(both):
     class Meddler(transformers.TrainerCallback):
         def __init__(self):
@@ -287,26 +246,6 @@ def test_seq2seq_generates_on_the_workers(both):
 
 
 @slow
-@pytest.mark.parametrize("bf16", [False, True])
-def test_trls_sft_trainer_logs_its_own_metrics(both, bf16):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-
-    def make(folder):
-        texts = [{"text": " ".join(map(str, row["input_ids"]))} for row in jobs.rows(19)]
-        options = {"eval_strategy": "epoch", "logging_steps": 2, "bf16": bf16}
-        return {
-            "model": jobs.gpt2(),
-            "args": jobs.arguments(folder, trl.SFTConfig, **options),
-            "train_dataset": datasets.Dataset.from_list(texts),
-            "eval_dataset": datasets.Dataset.from_list(texts[:7]),
-            "processing_class": jobs.tokenizer(),
-        }
-
-    ours, stock = both(make, with_mixin(trl.SFTTrainer), trl.SFTTrainer)
-    assert_alike(ours, stock, 3e-3 if bf16 else 1e-4)
-    assert {"entropy", "mean_token_accuracy", "num_tokens"} <= ours.state.log_history[0].keys()
-
-
 def test_idle_workers_are_pointed_out(c, tmp_path):
     job = language_job(tmp_path, gradient_accumulation_steps=1, max_steps=1)
     with pytest.warns(RuntimeWarning, match="1 of the 2 workers are idle"):

@@ -17,7 +17,7 @@ pytest.importorskip("peft")
 
 from tests.transformers.jobs import TIMINGS
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.release, pytest.mark.timeout(900)]
 
 EXAMPLE = ROOT / "examples/trainer.py"
 IMPORT = "from coordinator.transformers import Seq2SeqTrainer, Trainer"

@@ -1,5 +1,6 @@
 """With dropout on, a Trainer that is stopped and resumed ends with the very same weights."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -13,6 +14,7 @@ transformers = pytest.importorskip("transformers")
 import torch  # noqa: E402
 
 from coordinator.transformers import Trainer  # noqa: E402
+from tests.support import wait_until  # noqa: E402
 from tests.transformers import jobs  # noqa: E402
 from tests.transformers.jobs import assert_same_weights, language_job  # noqa: E402
 
@@ -147,21 +149,6 @@ def test_sigterm_saves_though_it_has_ended_the_loaders_processes_too(c, tmp_path
     assert_same_weights(resumed, calm)
 
 
-@pytest.mark.parametrize(
-    ("change", "complaint"),
-    [
-        (lambda it: it.model.lm_head.register_forward_hook(print), "or a hook"),
-        (lambda it: it.model.resize_token_embeddings(30), "resized"),
-        (lambda it: setattr(it.args, "max_grad_norm", 5), "max_grad_norm cannot change"),
-    ],
-)
-def test_a_change_that_workers_cannot_follow_is_refused(c, tmp_path, change, complaint):
-    callback = At("on_step_end", 1, lambda: change(trainer))
-    trainer = Trainer(**language_job(tmp_path), callbacks=[callback], coordinator=c)
-    with pytest.raises(ValueError, match=complaint):
-        trainer.train()
-
-
 @pytest.mark.parametrize("strategy", ["steps", "twice"])
 def test_a_save_that_was_cut_short_is_passed_over(c, tmp_path, strategy):
     class Doomed(Trainer):
@@ -215,8 +202,15 @@ def test_each_trainer_resumes_the_others_checkpoint(c, tmp_path):
         )
 
 
-def test_on_its_own_it_starts_workers_and_leaves_none_behind(c, tmp_path):
-    before = psutil.Process().children()
+def test_on_its_own_it_starts_workers_once_and_leaves_none_behind(c, tmp_path):
+    def started():
+        return set(psutil.Process().children(recursive=True)) - before
+
+    before = set(psutil.Process().children(recursive=True))
     (trainer := Trainer(**language_job(tmp_path, max_steps=2))).train()
+    after_training = started()
     assert trainer.evaluate()["eval_loss"] < 4
-    assert psutil.Process().children() == before
+    assert after_training and started() == after_training
+    del trainer
+    gc.collect()
+    wait_until(lambda: not started())

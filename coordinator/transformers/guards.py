@@ -1,0 +1,87 @@
+"""Being told before anyone uses a tensor, in any thread, at no cost to other tensors.
+
+A guarded tensor has a subclass of its own class for a while, to which PyTorch hands every call.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A guard is given the tensor, and whether the use is of its gradient and not of its elements.
+Guard = Callable[[Tensor, bool], None]
+
+# These say nothing of a tensor's elements.
+_FORM = """
+    __len__ device dim dtype element_size grad_fn is_complex is_contiguous is_cpu is_cuda
+    is_floating_point is_leaf is_meta is_sparse layout nbytes ndim ndimension nelement numel
+    requires_grad requires_grad_ shape size stride
+"""
+_HARMLESS = frozenset(_FORM.split())
+
+_guards: dict[int, Guard] = {}
+
+unseen = torch._C.DisableTorchFunctionSubclass  # noqa: SLF001
+
+
+class _Guarded:
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, _: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = function.__name__
+        if name in ("__get__", "__set__"):
+            name = function.__self__.__name__
+        if name not in _HARMLESS:
+            found = [*_guarded_among((args, kwargs))]
+            for tensor in found:
+                _tell(tensor, is_gradient=name == "grad")
+            if not any(isinstance(each, _Guarded) for each in found) and found:
+                return function(*args, **kwargs or {})  # Its own class may want a say too.
+        with unseen():
+            return function(*args, **kwargs or {})
+
+    # These look at the tensor's class before they use it.
+
+    def __deepcopy__(self: Any, memo: Any) -> Any:
+        _tell(self, is_gradient=False)
+        return _own_class(self).__deepcopy__(self, memo)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        _tell(self, is_gradient=False)
+        return _own_class(self).__reduce_ex__(self, protocol)
+
+
+def put(tensor: Tensor, guard: Guard) -> None:
+    _guards[id(tensor)] = guard
+    if not isinstance(tensor, _Guarded):
+        tensor.__class__ = _guarded_class(type(tensor))
+
+
+def lift(tensor: Tensor) -> None:
+    _guards.pop(id(tensor), None)
+    tensor.__class__ = _own_class(tensor)
+
+
+def _tell(tensor: Tensor, *, is_gradient: bool) -> None:
+    _guards.get(id(tensor), lambda *_: lift(tensor))(tensor, is_gradient)
+
+
+def _own_class(tensor: Tensor) -> Any:
+    return type(tensor).__bases__[1] if isinstance(tensor, _Guarded) else type(tensor)
+
+
+@functools.cache
+def _guarded_class(kind: type) -> Any:
+    """It keeps the name, by which PEFT and transformers know a quantized weight."""
+    return type(kind.__name__, (_Guarded, kind), {"__module__": kind.__module__})
+
+
+def _guarded_among(value: Any) -> Iterator[Any]:
+    if isinstance(value, _Guarded):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _guarded_among(each)
