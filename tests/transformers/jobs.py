@@ -1,6 +1,8 @@
 """Tiny models, built from a config, and what it takes to train them with either Trainer."""
 
 import inspect
+import os
+import signal
 
 import numpy as np
 import pytest
@@ -114,6 +116,11 @@ class Stream(torch.utils.data.IterableDataset):
 
     def __iter__(self):
         return iter(rows(self.count))
+
+
+def kill_the_replica(c):
+    (pid,) = (each.pid for each in c.statistics().servers if each.state == "replica")
+    os.kill(pid, signal.SIGKILL)
 
 
 def logs(trainer):

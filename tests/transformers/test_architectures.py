@@ -187,7 +187,7 @@ def test_it_trains_predicts_and_resumes(c, both, tmp_path, name):
     ours, stock = both(lambda folder: job_of(name, folder))
     jobs.assert_alike(ours, stock)
     mine, theirs = (
-        each.predict(each.train_dataset[:6], ["hidden_states", "past_key_values"])
+        each.predict(each.train_dataset[:6], ["image_outputs", "past_key_values"])
         for each in (ours, stock)
     )
     np.testing.assert_allclose(mine.predictions, theirs.predictions, atol=1e-3)

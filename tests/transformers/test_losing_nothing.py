@@ -32,10 +32,6 @@ def make(c, tmp_path):
     return make
 
 
-def kill_the_server(c):
-    os.kill(c.statistics().servers[0].pid, signal.SIGKILL)
-
-
 @pytest.mark.parametrize("strategy", ["steps", "epoch"])
 def test_a_job_that_stops_before_its_time_limit_goes_on_when_requeued(make, tmp_path, strategy):
     def stop(control):
@@ -122,7 +118,7 @@ def test_the_losses_are_true_after_going_back_to_the_last_checkpoint(c, make):
     def kill_once(step, done=set()):  # noqa: B006
         if step not in done:
             done.add(step)
-            kill_the_server(c)
+            jobs.kill_the_replica(c)
 
     with pytest.warns(RuntimeWarning, match="goes back to"):
         hurt = make("hurt", *kills, **options)

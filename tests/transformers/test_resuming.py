@@ -89,10 +89,15 @@ def job_of(kind, folder):
 @pytest.mark.parametrize(
     "kind", ["plain", "noisy", "by length", "loader's workers", "stream", "early stop", "plateau"]
 )
-def test_a_run_resumed_from_any_checkpoint_ends_as_a_calm_one(c, tmp_path, kind):
+@pytest.mark.parametrize(
+    "steps", [(3, 4, 6, 12), pytest.param(range(99), marks=pytest.mark.soak)], ids=["some", "all"]
+)
+def test_a_run_resumed_from_any_checkpoint_ends_as_a_calm_one(c, tmp_path, kind, steps):
     (calm := Trainer(**job_of(kind, tmp_path / "calm"), coordinator=c)).train()
     assert (calm.state.global_step < calm.state.max_steps) == (kind == "early stop")
     for checkpoint in (tmp_path / "calm").iterdir():
+        if int(checkpoint.name.removeprefix("checkpoint-")) not in steps:
+            continue
         (resumed := Trainer(**job_of(kind, tmp_path / "resumed"), coordinator=c)).train(
             str(checkpoint)
         )
@@ -177,7 +182,7 @@ def test_a_save_that_was_cut_short_is_passed_over(c, tmp_path, strategy):
 
 def test_a_lost_server_takes_the_run_back_to_its_checkpoint(c, tmp_path):
     def kill():
-        os.kill(c.statistics().servers[0].pid, signal.SIGKILL)
+        jobs.kill_the_replica(c)
 
     def make(folder, *callbacks):
         job = language_job(tmp_path / folder, 0.1, save_steps=3, neftune_noise_alpha=1)
