@@ -148,7 +148,7 @@ ARCHITECTURES = {
     "WhisperForConditionalGeneration": (BOTH_SIDES | {"num_mel_bins": 4, "max_source_positions": 8, "max_target_positions": 8, "bos_token_id": 1, "eos_token_id": 1, "begin_suppress_tokens": None}, spectrogram),  # noqa: E501
     # Several modes
     "CLIPModel": ({"text_config": ENCODER, "vision_config": IMAGES, "projection_dim": 8}, caption),
-    "LlavaForConditionalGeneration": ({"text_config": DECODER, "vision_config": IMAGES, "image_token_index": IMAGE_TOKEN, "vision_feature_layer": -1}, image_in_text),  # noqa: E501
+    "LlavaForConditionalGeneration": ({"text_config": DECODER | {"use_cache": False}, "vision_config": IMAGES, "image_token_index": IMAGE_TOKEN, "vision_feature_layer": -1}, image_in_text),  # noqa: E501
     "Qwen2VLForConditionalGeneration": ({"text_config": DECODER | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}, "vision_config": {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "patch_size": 2}, "image_token_id": IMAGE_TOKEN, "vision_start_token_id": 2}, patches_in_text),  # noqa: E501
 }
 # fmt: on
