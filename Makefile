@@ -27,7 +27,7 @@ test-all: $(VENV)/.with-test-all
 	$(BIN)/python -m pytest -m "alone and $(IN_CI)"
 
 test-gpu: $(VENV)/.with-test-all
-	$(BIN)/python -m pytest tests/torch/test_gpu.py
+	$(BIN)/python -m pytest tests/gpu
 
 # What CI has no time for. Needs root on Debian, and micromamba for the newest Python.
 release-check: $(VENV)/.with-test-all

@@ -122,6 +122,7 @@ class BaseCoordinator(HasMode[M]):
             run_id=random_id(),
             seed=hosts.default_seed() if seed is None else checks.count("seed", seed) % 2**63,
             # Threads would seed the script's own generators, which must be left alone.
+            is_seeded=seed is not None,
             seeds_globals=seed is not None and not hosts.is_in_process,
             async_backend=async_backend or self._native_backend(),
             is_one_machine=hosts.is_one_machine,

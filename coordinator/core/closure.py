@@ -94,6 +94,9 @@ class Placement(Protocol):
     def accepts(self, result: BatchResult) -> bool:
         """Take note of a worker's answer. If this is false, the closure is queued again."""
 
+    def note_write_fault(self) -> None:
+        """The running closure has ended its worker, perhaps by writing to mapped weights."""
+
     def finished(self, closures: Sequence["Closure"], values: Sequence[Payload]) -> None: ...
 
     def failed(self, closure: "Closure", failure: Failure, *, is_final: bool) -> None:

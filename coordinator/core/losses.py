@@ -59,7 +59,9 @@ class Losses:
             had_started = claim.started > worker.finished
         self._dispatcher.take_back(worker, keep=1)
         tail = f". Its last words:\n{exited.stderr_tail}" if exited.stderr_tail else ""
-        is_charged = had_started and not exited.evicted
+        for closure in worker.closures if exited.is_write_fault else ():
+            closure.placement.note_write_fault()
+        is_charged = had_started and not (exited.evicted or exited.is_write_fault)
         self._lose(_Loss(worker, exited.cause + tail, had_started, is_charged), exited.evicted)
 
     def out_of_reach(self, worker: Worker, cause: str) -> None:

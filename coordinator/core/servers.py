@@ -27,8 +27,9 @@ from coordinator.core.timers import NO_TIMER, Timer
 from coordinator.core.watchdog import WARN_SECONDS
 from workers.common.errors import ServerLost
 from workers.wire.protocol.base import Message, Reply, Request, Stop
-from workers.wire.protocol.replicas import Accept, Forfeit, Roster
+from workers.wire.protocol.replicas import Forfeit, Roster
 from workers.wire.protocol.server import Fence, Invoke, Received, Settled
+from workers.wire.protocol.steps import Accept
 from workers.wire.protocol.supervisor import Kill, Spawn
 from workers.wire.protocol.worker import Address, ServerAddresses
 from workers.wire.serialization import failures
@@ -153,7 +154,7 @@ class Servers:
             is_routine = bool(group) or isinstance(pending.request, _ROUTINE)
             self.has_news |= reply.failure is not None or not is_routine
             pending.request, pending.reply = None, reply
-        elif pending is not None:
+        elif pending is not None and not isinstance(pending.request, _ROUTINE):
             is_edit = isinstance(pending.request, Invoke) and pending.request.is_edit
             self.edits += is_edit and reply.failure is None
             self._effects.answer(pending, reply)
@@ -244,8 +245,7 @@ class Servers:
     def connected(self, server: Server) -> None:
         server.is_connected = server.has_connected = True
         greeting, self.has_news = self._fence(self._banned.copy()), True
-        greeting.is_greeting, greeting.is_replica = True, server.is_replica
-        greeting.patience = self._settings.server_timeout
+        greeting.is_greeting, greeting.patience = True, self._settings.server_timeout
         self._effects.send(server.id, greeting)
         for pending in server.requests.values():
             assert pending.request is not None

@@ -19,6 +19,7 @@ class Settings:
     has_env_function: bool = False
     run_id: int = 0
     seed: int = 0
+    is_seeded: bool = False  # Whether the user has given the seed.
     seeds_globals: bool = False  # Whether `random` and its like follow the seed.
     async_backend: str = "asyncio"
     is_one_machine: bool = False

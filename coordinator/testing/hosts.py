@@ -16,7 +16,7 @@ from coordinator.testing.processes import (
     SimulatedProcess,
     current_process,
 )
-from coordinator.testing.sockets import connect
+from coordinator.testing.sockets import SimulatedLink, connect
 from coordinator.testing.system import VirtualSystem
 from coordinator.testing.world import path_between
 from workers.process.arguments import SpawnArguments
@@ -182,7 +182,7 @@ def _dial(
 ) -> list[Link]:
     """Open `count` connections, which the callee gets together."""
     pairs = [connect(caller, callee) for _ in range(count)]
-    pairs[0][0].carry(partial(post, lambda: admit([Link(far) for _, far in pairs])))
+    pairs[0][0].carry(partial(post, lambda: admit([SimulatedLink(far) for _, far in pairs])))
     return [MarkedLink(near) for near, _ in pairs]
 
 

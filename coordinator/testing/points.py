@@ -3,18 +3,19 @@
 from greenlet import getcurrent
 
 from coordinator.testing.processes import Thread, current_process, wait
+from coordinator.testing.sockets import SimulatedLink
 from workers.wire.protocol.base import Message, Reply
-from workers.wire.protocol.replicas import CopyState, Entry, Fetch, Note, Reduce, ShareState
+from workers.wire.protocol.replicas import CopyState, Entry, Fetch, Posted, Reduce, ShareState
 from workers.wire.protocol.server import Capture, Fence, Invoke
-from workers.wire.protocol.steps import Contribution
+from workers.wire.protocol.steps import Accept, BucketsReady, Contribution
 from workers.wire.protocol.worker import BatchResult, RunBatch
-from workers.wire.transport.link import Link
 
 _ON_ARRIVAL: dict[type, str] = {
     RunBatch: "start",
     Fence: "fence",
     Reduce: "reduce",
-    Note: "fetch",
+    Posted: "fetch",
+    Accept: "accept",
     Entry: "apply",
     ShareState: "share",
     CopyState: "copy",
@@ -39,7 +40,7 @@ def point(name: str) -> None:
         wait(lambda: False, 0)  # A process that the hook has killed or frozen stops on this line.
 
 
-class MarkedLink(Link):
+class MarkedLink(SimulatedLink):
     """Has the points that every closure and every server passes."""
 
     _last_write = _last_entry = -1
@@ -53,6 +54,8 @@ class MarkedLink(Link):
         if isinstance(message, Invoke | Contribution) and message.stamp is not None:
             self._last_write = message.number
             point("write")
+        elif type(message) is BucketsReady:
+            point("stream")
         elif type(message) is Fetch:
             point("fetch")
 
@@ -65,4 +68,6 @@ class MarkedLink(Link):
                 point(_ON_ARRIVAL[type(message)])
             elif type(message) is Reply and message.number == self._last_write:
                 point("written")
+            elif type(message) is Reply and message.descriptors:
+                point("map")
         return messages

@@ -14,10 +14,12 @@ from typing import Any
 
 from coordinator.testing.processes import SimulatedProcess, wait
 from coordinator.testing.world import Faults, path_between
+from workers.wire.protocol.base import Message, Reply
+from workers.wire.transport.link import Link
 
 
 class Socket:
-    family = socket.AF_INET  # With this family, no file descriptor is passed.
+    family = socket.AF_INET  # With this family, no shared block is passed.
     peer: "Socket"
 
     def __init__(self, owner: SimulatedProcess, *, is_local: bool) -> None:
@@ -26,6 +28,7 @@ class Socket:
         self.selector: Selector | None = None
         self._world = owner.world
         self.is_local = is_local
+        self.descriptors: dict[int, list[Any]] = {}  # For the replies that are on their way.
         self._arrived = bytearray()
         self._on_the_way: deque[Callable[[], object]] = deque()
         self._last_arrival = 0.0
@@ -112,6 +115,24 @@ class Socket:
             self.owner.stir()
         else:
             self.owner.run()
+
+
+class SimulatedLink(Link):
+    """Within a host, a reply's descriptors arrive with it. So workers map their server's arenas."""
+
+    socket: Any
+
+    def send(self, message: Message) -> None:
+        is_near = self.socket.owner.host is self.socket.peer.owner.host
+        if is_near and type(message) is Reply and message.descriptors:
+            self.socket.peer.descriptors[message.number] = message.descriptors
+        super().send(message)
+
+    def receive(self) -> list[Message] | None:
+        for message in (messages := super().receive()) or ():
+            if type(message) is Reply and message.number in self.socket.descriptors:
+                message.descriptors = self.socket.descriptors.pop(message.number)
+        return messages
 
 
 def connect(one: SimulatedProcess, other: SimulatedProcess) -> tuple[Any, Any]:

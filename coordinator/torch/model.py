@@ -17,9 +17,12 @@ from torch.optim import Optimizer
 from coordinator import checks
 from coordinator.api.base import BaseCoordinator, session_of
 from coordinator.state.handles import PerWorker
-from coordinator.torch.blocks import Block, Kind
-from coordinator.torch.buffers import Rule
-from coordinator.torch.recipes import (
+from workers.common.remote.hosted import Call, HostedShards
+from workers.common.waiting.modes import Async, HasMode, M, Sync, waits
+from workers.torch.buffers import Rule
+from workers.torch.layout import specs_of
+from workers.torch.messages import Wish
+from workers.torch.recipes import (
     MakeOptimizer,
     MakeScheduler,
     ModuleSource,
@@ -28,10 +31,10 @@ from coordinator.torch.recipes import (
     WhoseSettings,
     refuse_tensor_hooks,
 )
-from coordinator.torch.server import TorchModel, merge_weights
-from coordinator.torch.working_copy import WorkingCopy, duplicate
-from workers.common.remote.hosted import Call, HostedShards
-from workers.common.waiting.modes import Async, HasMode, M, Sync, waits
+from workers.torch.server.model import TorchModel, merge_weights
+from workers.torch.worker.blocks import Block, Kind
+from workers.torch.worker.working_copy import Blueprint, WorkingCopy, duplicate
+from workers.wire.serialization.tensors import leaving_out
 
 _FIRST = operator.itemgetter(0)
 
@@ -51,36 +54,36 @@ class Model(HasMode[M]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, (self._shards, self._copies)
 
-    def step(self, weight: float = 1) -> Block:
+    def step(self, weight: float = 1, *, strict: bool = False) -> Block:
         """In a closure: gives the module, in training mode and with the current weights.
 
         Leaving the block sends its gradients and buffers, and leaving it by an exception sends
         nothing. In `steps` they go into the step's mean, where they count `weight` times.
         Elsewhere they are applied at once, and only once even if the closure is retried.
+
+        Any other change to the module is dropped with a warning, or if `strict` is an error.
         """
-        return self._block("step", weight)
+        return self._block("step", weight, strict)
 
     def local_steps(self, weight: float = 1) -> Block:
         """In a closure: gives the module, to train with an optimizer of the closure's own.
 
         Its weights at the start, less those at the end, are sent in place of a gradient.
         """
-        return self._block("local steps", weight)
+        return self._block("local steps", weight, False)
 
-    def evaluate(self, *, differentiable: bool = False) -> Block:
+    def evaluate(self, *, differentiable: bool = False, strict: bool = False) -> Block:
         """In a closure: gives the current module in evaluation mode, and changes nothing.
 
         If it is `differentiable`, gradients flow through the module to its inputs.
         """
-        return self._block("evaluate", 1, differentiable)
+        return self._block("evaluate", 1, strict, differentiable)
 
     @waits
     def module(self) -> nn.Module:
         """A new, ordinary module with the current weights, on the CPU and in evaluation mode."""
-        build = self._builder()
-        return self._shards.call_all(
-            "pull", None, {}, True, finish=lambda pulled: build().given_away(pulled)
-        )
+        build, wish = self._builder(), Wish(None, None, 0, {}, None)
+        return self._shards.call_all("pull", wish, finish=lambda all: build().given_away(all))
 
     @waits
     def state_dict(self) -> dict[str, Any]:
@@ -134,7 +137,9 @@ class Model(HasMode[M]):
     def _builder(self) -> Callable[[], WorkingCopy]:
         return _builders[self._copies]
 
-    def _block(self, kind: Kind, weight: float, differentiable: bool = False) -> Block:
+    def _block(
+        self, kind: Kind, weight: float, strict: bool, differentiable: bool = False
+    ) -> Block:
         raise RuntimeError(
             "the module runs on the workers: pass the model to a closure, or take a copy with "
             "`module()`"
@@ -153,12 +158,14 @@ class ModelInClosure(Model[Any]):
     def _builder(self) -> Callable[[], WorkingCopy]:
         raise RuntimeError("`module()` is for the script. A closure uses `with model.evaluate()`.")
 
-    def _block(self, kind: Kind, weight: float, differentiable: bool = False) -> Block:
+    def _block(
+        self, kind: Kind, weight: float, strict: bool, differentiable: bool = False
+    ) -> Block:
         if not 0 <= float(weight) < math.inf:
             raise ValueError(
                 f"`weight` must be 0 or more, such as a count of tokens, not {weight!r}"
             )
-        return Block(self._shards, self._copy, kind, float(weight), differentiable)
+        return Block(self._shards, self._copy, kind, float(weight), differentiable, strict)
 
 
 def _arrive(shards: HostedShards, copy: Any) -> Model[Any]:
@@ -177,7 +184,8 @@ class HostOptions(TypedDict, total=False):
     buffers: Mapping[str, Rule] | None
     replicated: bool
     wire_dtype: torch.dtype | str | None
-    optimizer_device: str | torch.device
+    optimizer_device: str | torch.device | None
+    deterministic: bool | None
     settings: WhoseSettings | None
     reduction: Literal["mean", "sum"]
 
@@ -214,7 +222,8 @@ def host(
     buffers: Mapping[str, Rule] | None = None,
     replicated: bool = False,
     wire_dtype: torch.dtype | str | None = None,
-    optimizer_device: str | torch.device = "cpu",
+    optimizer_device: str | torch.device | None = None,
+    deterministic: bool | None = None,
     settings: WhoseSettings | None = None,
     reduction: Literal["mean", "sum"] = "mean",
 ) -> Any:
@@ -239,7 +248,10 @@ def host(
             "last". The keys are the buffers' names, and may have wildcards.
         replicated: Keep the module and its optimizer on every host, so that any host may go.
         wire_dtype: With `torch.bfloat16`, `steps` sends and adds gradients in half the bytes.
-        optimizer_device: Where the server keeps its module and runs the optimizer.
+        optimizer_device: Where the server keeps its module and runs the optimizer. By default that
+            is on the GPU if `device` is one, and otherwise on the CPU.
+        deterministic: Whether blocks use deterministic kernels. By default they do on CUDA, if
+            the coordinator has a `seed`.
         settings: Whose learning rate and schedule count, if the script's differ from those that a
             checkpoint's run was built with: "script" or "saved". By default the saved ones count,
             with a warning.
@@ -282,10 +294,14 @@ def host(
             f"`wire_dtype` must be torch.bfloat16, or None for the gradients' own dtype, not "
             f"{wire_dtype!r}"
         )
-    wire, home = None if wire_dtype is None else torch.bfloat16, torch.device(optimizer_device)
+    if not isinstance(deterministic, bool | None):
+        raise TypeError(f"`deterministic` is True or False, not {deterministic!r}")
     refuse_tensor_hooks(module)
     session, count, where = session_of(c), checks.size("shards", shards, 1), torch.device(device)
     options = optimizer, scheduler, scheduler_per_step, clip_norm, nonfinite, count, save_frozen
+    home = torch.device(optimizer_device or (where if where.type == "cuda" else "cpu"))
+    if deterministic is None:
+        deterministic = where.type == "cuda" and session.core.settings.is_seeded
     if where.type == "cuda" and where.index is None and session.shares_every_gpu:
         warnings.warn(
             "every worker on a host will put its copy of the module on GPU 0. Open the "
@@ -298,18 +314,27 @@ def host(
         return random.Random(f"{session.core.settings.seed} {name!a}").getrandbits(63)
 
     def arguments(name: str, shard: int) -> tuple[Recipe, int]:
-        return Recipe(name, seed(name), module, *options, dict(rules), home, settings), shard
+        placing = home, optimizer_device is not None, replicated
+        return Recipe(name, seed(name), module, *options, dict(rules), *placing, settings), shard
 
     async def create() -> Model[Any]:
         await session.wait_for_worker_thread()
         hosted = await session.hosting.host_shards(TorchModel, arguments, count, name, replicated)
-        built = seed(hosted.remotes[0].name), optimizer is None, count, dict(rules)
-        copies = c.per_worker(partial(WorkingCopy, module, *built, where, wire, reduction))
+        built = seed(hosted.remotes[0].name), optimizer is None, count, dict(rules), where
+        method = "apply_sum" if reduction == "sum" else "apply"
+        blueprint = Blueprint(module, *built, wire_dtype is not None, method, bool(deterministic))
+        with leaving_out(_weights_of(module)):  # Workers get those from a server.
+            copies = c.per_worker(partial(WorkingCopy, blueprint))
         own = partial(duplicate, module) if isinstance(module, nn.Module) else module
-        _builders[copies] = partial(
-            WorkingCopy, own, *built, torch.device("cpu"), None, reduction, None
-        )
+        here = blueprint._replace(module=own, device=torch.device("cpu"), is_deterministic=False)
+        _builders[copies] = partial(WorkingCopy, here, None)
         await session.wait_for_worker_thread()
         return Model(hosted, copies)
 
     return session.waits.mode.run(create())
+
+
+def _weights_of(module: ModuleSource) -> list[nn.Parameter]:
+    if not isinstance(module, nn.Module):
+        return []
+    return [*map(dict(module.named_parameters()).__getitem__, specs_of(module))]

@@ -11,7 +11,9 @@ import tempfile
 import time
 import warnings
 from collections import Counter
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
+from functools import partial
+from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
@@ -23,17 +25,17 @@ from coordinator.testing import SimulatedCluster
 from coordinator.testing.faults import ALL_FAULTS
 from tests.simulation.referee import Broken
 from tests.simulation.training import Spoiled, in_tree_order
-from workers.common.remote.hosted import Call
-from workers.worker.context import sender_ahead
 
 HEARTBEAT_TIMEOUT, SERVER_TIMEOUT, PATIENCE = 0.1, 0.5, 60  # These are virtual seconds.
 POINTS = (
-    *("start", "write", "written", "sent ahead", "finish"),
+    *("start", "write", "written", "finish", "accept"),
+    *("map", "backward", "stream", "filled"),  # A slot is leased, half written, and written whole.
     *("reduce", "fetch", "apply", "applied", "share", "copy", "capture"),
 )
 EVENTS = {"host_lost", "replica_caught_up", "replica_differed", "replicas_lost", "server_moved"}
 EVENTS |= {"host_suspected", "host_trusted", "backup_queued", "micro_batch_skipped"}
-START = 0, (0.0, 0.125, 0.25, 0.375, 0.5)
+START = 0, tuple(each / 64 for each in range(48))
+HAS_TORCH = find_spec("torch") is not None
 
 program = None  # Closures and hosted methods run in this process, and find their run here.
 
@@ -61,31 +63,22 @@ def _applied(values, gradient):
 
 
 def micro_batch(models, data):
-    record, states = next(data), [model.read() for model in models]
-    gradient = (np.array(states[0][1]) + 1) / (
-        record + 2 + program.is_noisy * program.noise.random()
-    )
-    for model in models:
-        model.apply({"gradient": _sent_ahead(model, gradient)})
+    with ExitStack() as blocks:
+        if program.has_modules:
+            models = [blocks.enter_context(each.step()) for each in models]
+        record, states = next(data), [model.read() for model in models]
+        gradient = (np.array(states[0][1]) + 1) / (
+            record + 2 + program.is_noisy * program.noise.random()
+        )
+        for model in models:
+            model.apply({"gradient": gradient})
+    coordinator.testing.point("filled")
     time.sleep(program.noise.choice([0, 0, 0.002, 0.02]))
     if record in program.spoiled:
         raise Spoiled
     if record in program.endless:
         time.sleep(PATIENCE)
     return record, states, gradient
-
-
-def _sent_ahead(model, gradient):
-    """As a block does. What it has sent may turn out wrong, and may be lost before its end."""
-    send, fate = sender_ahead(model._remote.handle), program.noise.choice("kkkwn")
-    if send is None or fate == "n":
-        return gradient
-    program.counts["sent ahead"] += 1
-    sent = {"gradient": gradient + (fate == "w")}
-    stand_in = send(Call(model._remote, "apply", ((sent,), {})))["gradient"]
-    time.sleep(program.noise.choice([0, 0.005]))
-    coordinator.testing.point("sent ahead")
-    return gradient if fate == "w" else stand_in
 
 
 def simulate(seed):
@@ -96,11 +89,14 @@ def simulate(seed):
         with (
             warnings.catch_warnings(record=True) as ran.warnings,
             mock.patch("os.fsync"),
-            mock.patch("workers.steps.pieces.MIN_PIECE_ELEMENTS", 2),
-            mock.patch("workers.steps.chunks.MIN_CHUNK_ELEMENTS", 1),
+            mock.patch("workers.steps.exchange.MIN_CHUNK_BYTES", 1),
+            mock.patch("workers.server.flows.THREADS", ran.threads),
             mock.patch("coordinator.core.steps.paces.LATE_SECONDS", 0.002),
             tempfile.TemporaryDirectory() as ran.folder,
+            ExitStack() as patches,
         ):
+            if ran.has_modules:
+                patches.enter_context(mock.patch("workers.arenas.flats.MIN_BUCKET_BYTES", 128))
             warnings.simplefilter("always")
             trio.run(ran.run, clock=trio.testing.MockClock(autojump_threshold=0))
     except Exception as error:
@@ -143,6 +139,8 @@ class Program:
             for _ in range(2)
         )
         self._finishes = chance.random() < 0.25  # If so, the body ends the loop, and not `stop`.
+        self.has_modules = chance.random() < 0.6 and HAS_TORCH
+        self.threads = chance.choice([1, 1, 2])
         self._is_calm = False
 
     @property
@@ -165,7 +163,7 @@ class Program:
             start_timeout=10,
             top=False,
         ) as self.c:
-            models = [await self.c.host(Weights, replicated=each) for each in self._kinds]
+            models = [await self._host(each) for each in self._kinds]
             self._handle = min(self.c._session.core._replicas.objects)
             with trio.move_on_after(PATIENCE) as patience:
                 async with trio.open_nursery() as self._tasks:
@@ -178,12 +176,19 @@ class Program:
         for line in self.history:
             self.counts.update(set(line.split()[1:2]) & EVENTS)
 
+    async def _host(self, replicated):
+        if not self.has_modules:
+            return await self.c.host(Weights, replicated=replicated)
+        from tests.simulation import modules
+
+        return await modules.host(self.c, replicated)
+
     async def _train(self, models):
         c, chance = self.c, self.random
         shards = self._accumulate  # So each rank has a shard of its own.
         self._data = data = c.dataset(lambda shard: range(shard.index, 1000, shards), shards=shards)
         loop = c.steps(
-            *(micro_batch, models, data),
+            *(micro_batch, [each.model if self.has_modules else each for each in models], data),
             accumulate=self._accumulate,
             stop=None if self._finishes else self._stop,
             skip=[Spoiled] * bool(self.spoiled) + [coordinator.ClosureTimeout] * bool(self.endless),
@@ -275,12 +280,15 @@ class Program:
         servers = [each._process.server for each in self._cluster.replicas]
         servers = [each for each in servers if each._replica._applied == log.last]
         found = [each._objects.by_handle[self._handle] for each in servers]
+        found = [each._shard.module if self.has_modules else each for each in found]
         for state in (each.read() for each in found):
             require(state == self._states[-1][-1], f"a current replica has the weights {state}")
         children = self._cluster._simulation.network.children
         unchecked = [children.get(each.server.id) for each in log._unchecked]
         unchecked = [each.server for each in unchecked if each is not None]
-        drifts = {it.drift for at, it in zip(servers, found, strict=True) if at not in unchecked}
+        drifts = {
+            int(it.drift) for at, it in zip(servers, found, strict=True) if at not in unchecked
+        }
         require(len(drifts) <= 1, "the replicas differ in silence")
         self.counts["compared"] += len(found)
 
@@ -325,7 +333,11 @@ class Program:
     async def _storm(self):
         chance, cluster = self.random, self._cluster
         for _ in range(chance.randint(1, 6)):
-            cluster.at(chance.choice(POINTS), self._strike, nth=chance.randint(1, 3))
+            cluster.at(
+                point := chance.choice(POINTS),
+                partial(self._strike, point),
+                nth=chance.randint(1, 3),
+            )
         if not all(self._kinds) and chance.random() < 0.5:
             cluster.server(0).host.evict()  # With notice, its objects move and no step is lost.
         faults = chance.sample(ALL_FAULTS, chance.randint(1, len(ALL_FAULTS)))
@@ -333,7 +345,7 @@ class Program:
         with cluster.chaos(every, faults=faults, servers=self._spares_nothing):
             await trio.sleep(chance.uniform(0.05, 0.6))
 
-    def _strike(self, process):
+    def _strike(self, point, process):
         if self._is_calm:
             return
         chance, cluster = self.random, self._cluster
@@ -343,7 +355,7 @@ class Program:
             cluster.add_host()
         if process.host not in hosts:
             return
-        self.counts["struck"] += 1
+        self.counts.update(["struck", f"struck at {point}"])
         match chance.randrange(8):
             case 0:
                 process.host.freeze(seconds)

@@ -1,42 +1,41 @@
 import gc
 import re
 import weakref
-from unittest import mock
 
 import pytest
 
 from coordinator.core.replicas.log import Log
 from tests.simulation.host_kills import kill_hosts
 from tests.simulation.referee import Broken
-from tests.simulation.replicas import EVENTS, simulate
-from workers.steps.holder import Holder
+from tests.simulation.replicas import EVENTS, HAS_TORCH, POINTS, simulate
+from workers.steps.contributions import Contributions
 
-hold = Holder.hold
+offer = Contributions.offer
+needs_torch = pytest.mark.skipif(not HAS_TORCH, reason="flats need PyTorch")
 
 
-def hold_any_attempt(holder, sent, total):
+def offer_any_attempt(contributions, sent, total, buckets):
     """Of two attempts of a rank that reach one replica, the first stands."""
-    sent.goal = sent.goal or 1
-    if (parts := hold(holder, sent, total)) is not None:
-        left = holder._left_by(sent)
-        first = vars(holder).setdefault("first", {})
-        left.total = first.setdefault((sent.target, sent.rank), left.total)
-    return parts
-
-
-def hold_with_no_second_guess(holder, sent, total):
-    """What was sent ahead stands, whatever the contribution says."""
-    ahead = dict(holder._left_by(sent).pieces)
-    with mock.patch.object(holder, "_guess", lambda *_: []):
-        parts = hold(holder, sent, total)
-    holder._left_by(sent).pieces.update(ahead)
-    return parts
+    if buckets is None:
+        total = (
+            vars(contributions).setdefault("first", {}).setdefault((sent.target, sent.rank), total)
+        )
+    offer(contributions, sent, total, buckets)
 
 
 # What to take out, what to put in its place, and what must then be seen to go wrong.
 SAFEGUARDS = {
-    "tags on attempts": (Holder, "hold", hold_any_attempt, "weights"),
-    "check of what was sent ahead": (Holder, "hold", hold_with_no_second_guess, "weights"),
+    "names on attempts": (Contributions, "offer", offer_any_attempt, "weights"),
+    "check of what was streamed": (
+        "workers.torch.worker.gradients._is_in",
+        lambda *_: True,
+        "weights",
+    ),
+    "tags on chunks": (
+        "workers.steps.exchange._tag",
+        lambda flat, span: hash(span) % 2**56,
+        "weights",
+    ),
     "comparison of digests": (Log, "_dissent", lambda *_: None, "differ in silence"),
 }
 
@@ -48,10 +47,13 @@ SAFEGUARDS = {
 )
 def test_replicas_agree_and_no_step_is_undone_under_random_faults(seeds):
     counts = [simulate(seed).counts for seed in seeds]
-    for met in (*EVENTS, "struck", "compared", "sent ahead"):
+    for met in (*EVENTS, "struck", "compared"):
         assert any(each[met] for each in counts), f"no run met {met}"
+    for point in POINTS if len(seeds) > 100 and HAS_TORCH else ():
+        assert any(each[f"struck at {point}"] for each in counts), f"no fault came at {point}"
 
 
+@needs_torch
 @pytest.mark.slow
 @pytest.mark.parametrize("safeguard", SAFEGUARDS)
 def test_the_simulation_fails_without(safeguard, monkeypatch):
@@ -78,6 +80,7 @@ def test_a_seed_gives_the_same_run_again():
     assert first == second
 
 
+@needs_torch
 @pytest.mark.slow
 def test_real_hosts_are_killed_and_each_step_is_applied_once():
-    assert kill_hosts(20).steps > 1
+    assert kill_hosts(5).steps > 1

@@ -20,7 +20,7 @@ from workers.steps.tree import RankTree
 refuses, has, add = Ledger.refuses, RankTree.has, RankTree.add
 
 
-def total_from_the_right(tree, span=None):
+def total_from_the_right(tree):
     """This is the right sum in exact arithmetic, but not with floats."""
     return functools.reduce(operator.add, [tree.sums[each] for each in sorted(tree.sums)][::-1])
 
@@ -69,7 +69,7 @@ SAFEGUARDS = {
         "the weights are",
     ),
     "fixed order of sums": (
-        (RankTree, "add", add_later, RankTree, "total", total_from_the_right),
+        (RankTree, "add", add_later, RankTree, "finish", total_from_the_right),
         "the weights are",
     ),
     "checkpoint's hold on new closures": (

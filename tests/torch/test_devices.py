@@ -106,7 +106,7 @@ def test_replicas_on_a_device_are_copied_and_compared(start, cluster, host, tmp_
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_a_server_without_a_gpu_says_so(c):
-    with pytest.raises(RuntimeError, match="this server sees no GPU"):
+    with pytest.raises(coordinator.CoordinatorError, match="this server sees no such GPU"):
         coordinator.torch.host(c, Net, lambda net: None, optimizer_device="cuda")
 
 

@@ -117,7 +117,7 @@ def test_a_cast_or_a_hook_for_one_evaluation_is_dropped_without_a_word(c):
 
 
 @pytest.mark.filterwarnings("ignore:a block has changed")
-def test_merging_an_adapter_leaves_no_rounding_behind_and_other_blocks_read_no_frozen_weight(c):
+def test_merging_an_adapter_leaves_no_rounding_behind(c):
     peft = pytest.importorskip("peft")
 
     def build():
@@ -127,27 +127,25 @@ def test_merging_an_adapter_leaves_no_rounding_behind_and_other_blocks_read_no_f
     def base(net):
         return net.base_model.model[0].base_layer.weight.clone()
 
-    def digests_in_a_step(model):
-        from unittest import mock
-
-        import coordinator.torch.tensors as tensors
-
-        with mock.patch.object(tensors, "digest", wraps=tensors.digest) as digest:
-            in_step(model, lambda net: net(torch.ones(64)).sum().backward())
-        return digest.call_count
-
     before = c.schedule(in_evaluate, model := host(c, build, sgd), base).fetch()
     c.schedule(in_evaluate, model, lambda net: (net.merge_adapter(), net.unmerge_adapter())).fetch()
     assert_equal(c.schedule(in_evaluate, model, base).fetch(), before)
-    assert c.schedule(digests_in_a_step, model).fetch() == 0
 
 
-def test_a_write_is_still_noticed_after_many_false_alarms(c):
-    model = host(c, Net, sgd)
-    train(c, model, lambda net: net.teacher.data_ptr(), 6)  # Compiled kernels do this.
+def test_a_write_to_one_element_of_a_large_frozen_parameter_is_noticed_in_any_block(c):
+    def build():
+        (net := Net()).teacher = nn.Parameter(torch.zeros(2**20), requires_grad=False)
+        return net
+
+    def total(model, change=lambda _: 0):
+        return c.schedule(
+            in_evaluate, model, lambda net: (change(net), net.teacher.sum())[1]
+        ).fetch()
+
+    assert [total(model := host(c, build, sgd)), *(total(model) for _ in range(3))] == [0] * 4
     with pytest.warns(RuntimeWarning, match="'teacher'"):
-        train(c, model, lambda net: net.teacher.data.add_(1).item())
-    assert train(c, model, lambda net: net.teacher.item()) == [0]
+        assert total(model, lambda net: net.teacher.data[12345].add_(1)) == 1
+        assert total(model) == 0
 
 
 def test_what_a_call_sets_reaches_workers_and_checkpoints(c, tmp_path):

@@ -208,7 +208,8 @@ def test_weights_move_once_a_version_and_frozen_ones_not_at_all(traffic):
     model = coordinator.torch.host(c, build, adamw)
     before = count()
     train(c, model, 4)
-    assert 9 < (count() - before) / 2**20 < 10  # That is 4 versions, and 5 for the `state_dict`.
+    # That is 4 versions, 12 flats, and 5 for the `state_dict`.
+    assert 21 < (count() - before) / 2**20 < 22
 
 
 @pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])

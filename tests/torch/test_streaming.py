@@ -43,6 +43,13 @@ def changing(change):
     return lambda model: plain(model, change)
 
 
+def through_a_buffer_of_numpys(model):
+    with model.step() as net:
+        net[3].weight.grad = torch.from_numpy(buffer := torch.zeros(WIDTH, WIDTH).numpy().copy())
+        backward(net)
+        buffer.clip(-1e-4, 1e-4, out=buffer)
+
+
 def raising_first(model):
     with contextlib.suppress(ZeroDivisionError):
         plain(model, lambda _: 1 / 0)
@@ -57,6 +64,7 @@ BLOCKS = {
     "clipped": changing(lambda net: nn.utils.clip_grad_norm_(net.parameters(), 0.01)),
     "through data": changing(lambda net: net[3].weight.grad.data.mul_(2)),
     "through NumPy": changing(lambda net: net[3].weight.grad.numpy().fill(1)),
+    "through a buffer of NumPy's": through_a_buffer_of_numpys,
     "replaced": changing(lambda net: setattr(net[3].weight, "grad", -net[3].weight.grad)),
     "removed": changing(lambda net: net[3].zero_grad()),
     "raising first": raising_first,

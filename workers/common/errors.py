@@ -25,6 +25,10 @@ class ServerLost(CoordinatorError):
     """A server died or stopped answering, and its objects went with it."""
 
 
+class MissingDevice(CoordinatorError):
+    """A server lacks the device on which a model was to be hosted."""
+
+
 class EndOfData(CoordinatorError):
     """The dataset has no record left for the closure in this epoch."""
 

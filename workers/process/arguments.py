@@ -25,6 +25,7 @@ class SpawnArguments:
     server_setup: Payload | None = None
     log_level: int = 0  # The level of the script's root logger, or 0 if that has no handler.
     spare_cores: int = 0  # A server may add up contributions on this many threads.
+    is_own_process: bool = False  # If not, a memory fault would end the user's process.
 
     def coordinator_links(self) -> Sequence[Link]:
         if self.to_coordinator is not None:

@@ -17,9 +17,9 @@ from workers.wire.protocol.worker import MAX_BATCH
 
 CAPACITY = 2**20  # Bytes for results. A result that does not fit ends the batch.
 
-# Indexes of the header's words. The worker writes the first five. The supervisor writes the rest,
+# Indexes of the header's words. The worker writes the first six. The supervisor writes the rest,
 # which are on another cache line.
-_CLAIM, _WATCHED, _LOADED, _BUSY, _RESTARTS = range(5)
+_CLAIM, _WATCHED, _LOADED, _BUSY, _RESTARTS, _MAPS = range(6)
 _CLOSED, _INTERRUPT, _SHARED_UPDATES = range(8, 11)
 _HEADER_BYTES = 128
 _LENGTH = struct.Struct("I")
@@ -75,7 +75,15 @@ class ProgressBuffer:
         self._words[_RESTARTS] += 1
 
     def end(self) -> None:
-        self._words[_WATCHED] = self._words[_BUSY] = 0
+        self._words[_WATCHED] = self._words[_BUSY] = self._words[_MAPS] = 0
+
+    def note_mapped_weights(self) -> None:
+        self._words[_MAPS] = 1
+
+    @property
+    def has_mapped_weights(self) -> bool:
+        """Whether the running batch has been given weights that it must not write to."""
+        return bool(self._words[_MAPS])
 
     @property
     def interrupted_call(self) -> int:

@@ -15,11 +15,10 @@ from collections import OrderedDict, deque
 from contextlib import suppress
 from typing import Any
 
-from workers.common.remote.methods import Comparable
+from workers.common.remote.methods import STRIPES, Comparable
 from workers.common.snapshot.layouts import layout_and_state
 from workers.common.values.arrays import bytes_of, library_of
 
-STRIPES = 16
 MIN_STRIPED_ELEMENTS, MIN_STRIPED_ITEMS = 65_536, 4096
 MAX_DEPTH = 64
 
@@ -28,9 +27,13 @@ _CODE = type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, t
 
 def digest(hosted: object, writes: int | None) -> int:
     """`writes` counts the writes to the object, and chooses the stripe. None covers everything."""
-    is_ours = isinstance(hosted, Comparable)
-    state = hosted.__compared__() if is_ours else layout_and_state(hosted)[1]  # type: ignore[attr-defined]
-    return _Digest(None if writes is None else writes % STRIPES).of(state, MAX_DEPTH)
+    stripe = None if writes is None else writes % STRIPES
+    state = (
+        hosted.__compared__(stripe)
+        if isinstance(hosted, Comparable)
+        else layout_and_state(hosted)[1]
+    )
+    return _Digest(stripe).of(state, MAX_DEPTH)
 
 
 def kernels() -> str | None:

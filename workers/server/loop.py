@@ -18,6 +18,7 @@ from workers.common.waiting.queues import InterruptSafeQueue
 from workers.process.arguments import SpawnArguments
 from workers.process.inheritance import log_to_stderr
 from workers.process.uplink import Uplink
+from workers.server.flows import Flows
 from workers.server.objects import Objects
 from workers.server.peers import Peers, Send
 from workers.server.replica import Later, Replica
@@ -25,6 +26,7 @@ from workers.server.transfers import Slow
 from workers.wire.protocol.base import Message, Reply, Request, Stop
 from workers.wire.protocol.replicas import Fetch, Follow, Reduce
 from workers.wire.protocol.server import Fence, Fenced, Listening, Received, Settled
+from workers.wire.protocol.steps import Addend, BucketsReady
 from workers.wire.serialization import failures
 from workers.wire.transport.link import Link
 from workers.wire.transport.poller import Connection
@@ -45,7 +47,8 @@ class Server:
             self._poller, arguments.coordinator_links(), self._on_message, self._broken
         )
         self._peers = Peers(self._poller, arguments.network, arguments.system)
-        self._replica = Replica(self._objects, self._peers, cores)
+        self._flows = Flows(self._poller, arguments.network, arguments.system)
+        self._replica = Replica(self._objects, self._peers, self._flows, cores)
         self._is_blocked = False  # Whether a request of the coordinator's waits for another server.
         self._held_back: deque[Request] = deque()
         self._early: list[tuple[Request, Send]] = []  # Workers' requests that must wait for those.
@@ -92,7 +95,7 @@ class Server:
             self._held_back.append(request)
         elif send != self._reply and self._replica.must_wait(request):
             self._early.append((request, send))
-        elif isinstance(request, Fetch | Follow):
+        elif isinstance(request, Fetch):
             self._replica.serve_peer(request, send)
         else:
             self._answer(request, send)
@@ -106,7 +109,11 @@ class Server:
                 answer = self._replica.answer(request) or self._objects.answer(request)
         except Exception as error:
             answer = Reply(request.number, failure=failures.capture(error, "Raised on the server."))
-        if isinstance(answer, Reply):
+        if isinstance(request, Addend):
+            if not isinstance(request, BucketsReady):
+                send(answer)
+            self._replica.rounds.send_ahead(request)
+        elif isinstance(answer, Reply):
             send(answer)
         elif isinstance(answer, Slow):
             self._start_slow_work(answer, send)
@@ -156,12 +163,11 @@ class Server:
                 self._coordinator.close()
 
     def _fence(self, fence: Fence) -> None:
-        self._objects.ledger.fence(fence)
+        self._objects.fence(fence)
         if self._address is None:  # No worker gets in before the first fence.
             self._address = self._arguments.network.listen(self._poller, self._admit)
         if fence.is_greeting:
-            self._peers.patience = fence.patience
-            self._replica.holds_contributions = fence.is_replica
+            self._peers.patience = self._flows.patience = fence.patience
             self._is_redialling = False
             self._coordinator.send(Listening(self._address))
         self._coordinator.send(Fenced(fence.number))
@@ -186,7 +192,15 @@ class Server:
 
     def _admit(self, link: Link) -> None:
         def receive(message: Message) -> None:
-            if isinstance(message, Request):
+            if isinstance(message, Follow):
+                follows.append(message)
+                self._poller.call_soon(hand_over)
+            elif isinstance(message, Request):
                 self._waiting.append((message, connection.send))
 
+        def hand_over() -> None:
+            if connection.is_open:
+                self._flows.adopt(connection.detach(), follows)
+
+        follows: list[Follow] = []
         connection: Connection = self._poller.attach(link, receive, lambda: None)

@@ -6,19 +6,26 @@ from typing import Any
 
 from workers.common.errors import ServerLost
 from workers.common.machine.cores import SpareCores
-from workers.common.remote.methods import Noted
+from workers.common.remote.methods import Noted, Sharing
 from workers.common.values.generators import seeded
 from workers.server.digests import digest
 from workers.server.ledger import Answer, Ledger
 from workers.server.transfers import Slow, Transfers
 from workers.steps.reducer import Reducer
-from workers.steps.tree import Span
 from workers.wire.protocol.base import Failure, Payload, Reply, Request
-from workers.wire.protocol.server import DIGEST, Create, Drop, Invoke
-from workers.wire.protocol.steps import ApplyStep, Contribution, DiscardSteps, PrepareStep
+from workers.wire.protocol.server import DIGEST, Create, Drop, Fence, Invoke
+from workers.wire.protocol.steps import (
+    Accept,
+    ApplyStep,
+    BucketsReady,
+    Contribution,
+    DiscardSteps,
+    PrepareStep,
+)
 from workers.wire.serialization import failures
 from workers.wire.serialization.payloads import pack, unpack
 
+_WRAPPERS = Noted, Sharing
 _CHANGED = (
     "a retried closure called {} with other arguments than its lost attempt had. The call was "
     "taken for a repeat, and not applied. If every call should be applied, as for a snapshot, "
@@ -50,6 +57,12 @@ class Objects:
         """Drop the objects, so that they can clean up while every module is still whole."""
         self.by_handle.clear()
 
+    def fence(self, fence: Fence) -> None:
+        self.ledger.fence(fence)
+        for hosted in self.by_handle.values() if fence.banned else ():
+            if hasattr(type(hosted), "__measure__"):
+                hosted.__gradient_slots__.abandon(fence.banned)
+
     def answer(self, request: Request) -> Reply | Slow:
         """A reply with neither value nor failure means that the write was fenced off.
 
@@ -58,7 +71,7 @@ class Objects:
         try:
             if isinstance(request, Invoke):
                 return self._invoke(request)
-            if isinstance(request, Contribution):
+            if isinstance(request, Contribution | BucketsReady):
                 return self._contribute(request)
             if isinstance(request, PrepareStep | ApplyStep):
                 return self._step(request)
@@ -70,20 +83,14 @@ class Objects:
         except BaseException as error:
             return _reply(request, failures.capture(error, "Raised on the server."))
 
-    def _contribute(self, sent: Contribution) -> Reply:
+    def _contribute(self, sent: Contribution | BucketsReady) -> Reply:
         if self.ledger.refuses(sent.stamp):
             return Reply(sent.number)
-        self._find(sent.target.handle)
-        total = unpack(sent.value)
-        with self._cores.lent():
-            self.reducer.add(sent.round, sent.target, Span(sent.rank), sent.ranks, total)
-        return Reply(sent.number, pack(True))
+        return Reply(sent.number, pack(self.reducer.receive(sent)))
 
     def _step(self, request: PrepareStep | ApplyStep) -> Reply:
         if isinstance(request, ApplyStep):
             measures = [unpack(each) for each in request.measures]
-        elif self.reducer.has_any(request.round, request.skipped):
-            return Reply(request.number)
         else:
             measures = [self.reducer.prepare(request.round)]
             if not request.applies:
@@ -106,20 +113,21 @@ class Objects:
                 reply.warnings.append(_CHANGED.format(f"{type(target).__name__}.{name}"))
             return reply
         answer: Answer
-        result = None
+        result: Any = None
         try:
             args, kwargs = unpack(invoke.arguments)
             method = partial(digest, target, None) if name == DIGEST else getattr(target, name)
             with seeded(invoke.seed):
                 result = method(*args, **kwargs)
-            answer = pack(result.value if type(result) is Noted else result)
+            answer = pack(result.value if type(result) in _WRAPPERS else result)
         except BaseException as error:
             # It may have changed something first, so it is remembered like any other write.
             origin = f"Raised in {type(target).__name__}.{name}, on the server."
             answer = failures.capture(error, origin)
         if stamp is not None:
             self.ledger.record(invoke, stamp, answer)
-        return _with_notes(_reply(invoke, answer), result)
+        reply = _reply(invoke, answer)
+        return _with_notes(reply, result) if type(result) in _WRAPPERS else reply
 
     def _manage(self, request: Request) -> object:
         match request:
@@ -129,6 +137,10 @@ class Objects:
                 self.by_handle.pop(handle, None)
                 self.transfers.forget(handle)
                 self.has_garbage = True
+            case Accept(_, round, worker, closure):
+                if round in self.reducer.rounds:
+                    with self._cores.lent():
+                        self.reducer.rounds[round].accept(worker, closure)
             case DiscardSteps(_, below):
                 self.reducer.discard(below)
             case _:
@@ -159,6 +171,8 @@ def _with_notes(reply: Reply, *results: object) -> Reply:
         if type(result) is Noted:
             reply.warnings += result.warnings
             reply.logs += result.logs
+        elif type(result) is Sharing:
+            reply.descriptors += result.descriptors
     return reply
 
 

@@ -14,7 +14,7 @@ from workers.common.machine import limits
 from workers.process.system import System
 from workers.process.uplink import REDIAL_SECONDS
 from workers.wire.protocol.base import Message, Reply, Request
-from workers.wire.protocol.replicas import Note
+from workers.wire.protocol.replicas import Posted
 from workers.wire.serialization import failures
 from workers.wire.transport.link import Link
 from workers.wire.transport.network import Network
@@ -72,7 +72,7 @@ class Peers:
             peer.connection.send(question.request)
 
     def _on_answer(self, peer: _Peer, answer: Message) -> None:
-        assert isinstance(answer, Reply | Note)
+        assert isinstance(answer, Reply | Posted)
         peer.tried_seconds = 0.0
         for question in [each for each in peer.asked if each.request.number == answer.number]:
             question.on_answer(answer)

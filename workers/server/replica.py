@@ -14,19 +14,18 @@ from workers.common.errors import CheckpointError, ServerLost
 from workers.common.machine import memory
 from workers.common.machine.cores import SpareCores
 from workers.server import digests, shelf
+from workers.server.flows import Flows
 from workers.server.objects import Objects
 from workers.server.peers import Peers, Send
 from workers.server.rounds import Rounds
 from workers.server.shelf import Job, Shelf
-from workers.steps.holder import Totals
+from workers.steps.contributions import Totals
 from workers.wire.protocol.base import Failure, Reply, Request, payload_size
 from workers.wire.protocol.replicas import (
-    Accept,
     Change,
     CopyState,
     Entry,
     Fetch,
-    Follow,
     Forfeit,
     Reduce,
     ReleaseState,
@@ -34,7 +33,7 @@ from workers.wire.protocol.replicas import (
     ShareState,
 )
 from workers.wire.protocol.server import Commit, Invoke
-from workers.wire.protocol.steps import Addend, ApplyStep, DiscardSteps
+from workers.wire.protocol.steps import ApplyStep, DiscardSteps
 from workers.wire.serialization import failures
 from workers.wire.serialization.payloads import Buffers, pack
 
@@ -48,12 +47,11 @@ COPY_HEADROOM = 2.5  # A copy arrives whole, and is then unpacked beside a newly
 class Replica:
     """Owns the place in the log, and all that other servers may fetch from this one."""
 
-    def __init__(self, objects: Objects, peers: Peers, cores: SpareCores) -> None:
-        self.holds_contributions = False  # It is true if the server's objects are replicated.
+    def __init__(self, objects: Objects, peers: Peers, flows: Flows, cores: SpareCores) -> None:
         self._objects = objects
         self._peers = peers
         self._shelf = Shelf()
-        self._rounds = Rounds(peers, self._prepare, cores)
+        self.rounds = Rounds(objects.reducer, flows, self._prepare, cores)
         self._applied = 0
         self._handover: int | None = None
         self._totals: Totals = {}  # Those of the step that was prepared last.
@@ -63,12 +61,9 @@ class Replica:
     def must_wait(self, request: Request) -> bool:
         """Whether a worker's request cannot be answered yet."""
         is_early = isinstance(request, Invoke) and request.after > self._applied
-        return is_early or (self._handover is not None and not isinstance(request, Fetch | Follow))
+        return is_early or (self._handover is not None and not isinstance(request, Fetch))
 
-    def serve_peer(self, fetch: Fetch | Follow, send: Send) -> None:
-        if isinstance(fetch, Follow):
-            self._rounds.feeds.serve(fetch, send)
-            return
+    def serve_peer(self, fetch: Fetch, send: Send) -> None:
         kind, number, *_ = fetch.key.split()
         if kind == "step" and int(number) <= self._applied and int(number) not in self._kept:
             lost = ServerLost("it fell too far behind the other replicas")
@@ -84,15 +79,11 @@ class Replica:
             case CopyState():
                 return partial(shelf.run, self._copy(request), self._peers)
             case Reduce(_, round):
-                return partial(self._rounds.reduce, round)
-            case Addend() if self.holds_contributions:
-                return Reply(request.number, pack(self._rounds.hold(request)))
-            case Accept():
-                self._rounds.accept(request)
+                return partial(self.rounds.reduce, round)
             case Forfeit(_, round):
-                self._rounds.forfeit(round)
+                self._objects.reducer.open(round).forfeit()
             case Roster():
-                self._rounds.join(request)
+                self.rounds.join(request)
             case ShareState():
                 self._share(request)
             case ReleaseState(_, copy):
@@ -109,7 +100,7 @@ class Replica:
 
     def _prepare(self, round: int, totals: Totals) -> Reply:
         self._totals = totals
-        return Reply(0, pack(self._objects.reducer.prepare_sums(round, totals)))
+        return Reply(0, pack(self._objects.reducer.prepare(round, totals)))
 
     def _apply(self, entry: Entry) -> Job:
         change = entry.change
@@ -152,7 +143,7 @@ class Replica:
             del self._shelf.answers[f"step {index}"]
 
     def _discard(self, below: int) -> None:
-        self._rounds.discard(below)
+        self.rounds.discard(below)
         self._totals = {}
 
     # Copies

@@ -21,7 +21,7 @@ from workers.common.machine.files import (
     read_pieces,
     write_file,
 )
-from workers.common.remote.methods import Comparable, Noted, Remarking, Resharding
+from workers.common.remote.methods import Comparable, Noted, Rehearsing, Remarking, Resharding
 from workers.common.values.generators import seeded
 from workers.wire.protocol.base import Payload, Request
 from workers.wire.protocol.server import (
@@ -51,6 +51,7 @@ class _Job:
     captured: dict[int, dict[str, memoryview]] = field(default_factory=dict)
     arrived: dict[int, dict[str, list[Piece]]] = field(default_factory=dict)
     staged: dict[int, Any] = field(default_factory=dict)
+    rehearsed: set[int] = field(default_factory=set)
 
 
 class Transfers:
@@ -122,19 +123,31 @@ class Transfers:
                 pieces = self._arriving(request)
                 pieces[:] = [kept] if request.is_first else [*pieces, kept]
             case Rebuild(_, handle, job, recipe):
-                self._jobs[job].staged[handle] = self.build(handle, recipe)
+                self._rebuild(handle, self._jobs[job], recipe)
             case Stage():
                 self._stage(request, its := self._jobs[request.job])
                 if isinstance(loaded := its.staged[request.handle], Remarking):
                     return Noted(None, loaded.__load_warnings__())
             case Commit(_, job, handles):
-                staged = self._jobs.pop(job, _Job()).staged
-                if not staged.keys() >= set(handles):
-                    raise _lost_in_restore()
-                self._replace({handle: staged.pop(handle) for handle in handles})
+                self._commit(self._jobs.pop(job, _Job()), handles)
             case _:
                 raise CoordinatorError(f"a server cannot answer {type(request).__name__}")
         return None
+
+    def _rebuild(self, handle: int, job: _Job, recipe: Payload) -> None:
+        with suppress(ServerLost):
+            if isinstance(live := self._find(handle), Rehearsing) and (it := live.__rehearsal__()):
+                job.staged[handle] = it
+                job.rehearsed.add(handle)
+                return
+        job.staged[handle] = self.build(handle, recipe)
+
+    def _commit(self, job: _Job, handles: list[int]) -> None:
+        if not job.staged.keys() >= set(handles):
+            raise _lost_in_restore()
+        for handle in sorted(job.rehearsed.intersection(handles)):
+            job.staged[handle] = job.staged[handle].__perform__()
+        self._replace({handle: job.staged.pop(handle) for handle in handles})
 
     def _captured(self, request: FileRequest) -> memoryview:
         files = self._jobs[request.job].captured.get(request.handle, {})

@@ -1,164 +1,223 @@
 """Adding up one round among replicas, so that each of them ends with the whole total. No I/O.
 
-Each member cuts the parts that it holds into chunks, and sends each chunk to the member that
-*reduces* it. That one finishes the rank tree for the chunk, and sends the total to all. So each
-link carries about twice the gradient, however many members there are.
+Each bucket is cut into a *chunk* for each member. In the *reduce-scatter*, everyone sends each
+chunk to its member, which finishes the rank tree for it. In the *all-gather*, that member sends the
+total to all. So each link carries about twice the gradient, however many members there are.
 
-All of this begins with the holders' early parts, during the backward pass. When every rank has been
-accepted, each holder sends what is still missing, and a list of all that counts. A reducer that has
-guessed from other parts than those adds the chunk up again. Notes between two members keep their
-order, so the later one wins.
+Both begin with provisional sums, during the backward pass. Each chunk has a *tag*, which names the
+writes and spans that are in it. When every rank has been accepted, each member sends what is still
+missing, and then a summary of what counts. From the summaries everyone knows the right tag. A
+member whose total had another adds it up again, and the rest wait for that.
+
+Whatever is in no flat travels whole in the summaries, and each member adds it up for itself.
 """
 
-from collections import Counter, defaultdict
+import bisect
+import hashlib
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from workers.steps.chunks import Cutter, join
-from workers.steps.holder import REST, Part, Totals, add_up
-from workers.steps.pieces import put_together
-from workers.steps.sums import Sum
-from workers.steps.tree import Span
-from workers.wire.protocol.steps import Target
+from workers.steps.contributions import Node, Part, Totals
+from workers.steps.tree import Span, add_up
+from workers.wire.protocol.replicas import Chunk, Reduced, Scattered, Summary, Traffic
+from workers.wire.protocol.steps import Form, Target
+from workers.wire.serialization.payloads import Buffers, pack, unpack
 
+if TYPE_CHECKING:
+    from workers.arenas.flats import Extent, Flat
+    from workers.arenas.slots import Slots
 
-class Chunk(NamedTuple):
-    target: Target
-    name: str
-    at: int
-    of: int  # The piece has this many chunks.
+MIN_CHUNK_BYTES = 32 * 1024  # A smaller chunk would cost more to handle than to send.
+
+Post = Callable[[int, Traffic], object]  # Messages to one member must keep their order.
 
 
-class ToReducer(NamedTuple):
-    parts: list[tuple[Chunk, Part]]
-    final: list[tuple[Chunk, Span]] | None = None  # The last note lists all the parts that count.
+class Cutter:
+    """Every member cuts alike. `shares` say how much of the adding each of them does."""
+
+    def __init__(self, shares: Sequence[float]) -> None:
+        *edges, whole = itertools.accumulate(shares, initial=0.0)
+        self.members = len(shares)
+        self._edges = [*(each / whole for each in edges), 1.0]
+        self._cuts: dict[Form, list[dict[int, Extent]]] = {}
+
+    def cut(self, form: Form) -> "list[dict[int, Extent]]":
+        """For each bucket, its chunks by their members' places."""
+        from workers.arenas.flats import buckets
+
+        if form not in self._cuts:
+            every = buckets(form)
+            self._cuts[form] = [
+                self._cut(it, (at + 0.5) / len(every)) for at, it in enumerate(every)
+            ]
+        return self._cuts[form]
+
+    def _cut(self, bucket: "Extent", position: float) -> "dict[int, Extent]":
+        from workers.arenas.flats import Extent, aligned
+
+        dtype, start, end = bucket
+        if end - start < MIN_CHUNK_BYTES * self.members:
+            return {bisect.bisect(self._edges, position) - 1: bucket}
+        ends = itertools.pairwise(start + aligned(int(it * (end - start))) for it in self._edges)
+        return {at: Extent(dtype, *each) for at, each in enumerate(ends) if each[0] < each[1]}
 
 
-class ToAll(NamedTuple):
-    totals: dict[Chunk, Sum]
-    is_final: bool
+@dataclass(frozen=True)
+class _Outline:
+    """A placeholder for a flat in a summary."""
+
+    present: int
+    tag: int
+
+    def __add__(self, other: "_Outline") -> "_Outline":
+        return _Outline(self.present | other.present, self.tag ^ other.tag)
 
 
-Post = Callable[[int | None, ToReducer | ToAll], object]  # None is for all members, and this one.
+class _Addend(NamedTuple):
+    span: Span
+    tag: int
+    values: Any
 
 
 class Exchange:
-    """One member's side of it. `totals` is set once all members' last notes have come."""
+    """One member's side of it. `totals` is set once every chunk has come with the right tag."""
 
-    def __init__(self, shares: Sequence[float], post: Post) -> None:
+    def __init__(
+        self, place: int, cutter: Cutter, post: Post, slots_of: Callable[[Target], "Slots"]
+    ) -> None:
         self.totals: Totals | None = None
-        self._members = len(shares)
-        self._cutter = Cutter(shares)
-        self._post = post
-        self._sent: dict[tuple[Target, str, Span], tuple[Part, list[tuple[int, Chunk]]]] = {}
+        self._place, self._cutter, self._post, self._slots_of = place, cutter, post, slots_of
         self._has_finished = False
-        self._reducing = _Reducing(self._members)
-        self._gathering = _Gathering(self._members)
+        self._sent: defaultdict[tuple[Target, Form, Span], dict[int, int]] = defaultdict(dict)
+        self._addends: defaultdict[Chunk, dict[tuple[int, Span], _Addend]] = defaultdict(dict)
+        self._summaries: dict[int, list[Node]] = {}
+        self._flats: dict[tuple[Target, Form], Flat] = {}
+        self._tags: dict[tuple[Chunk, int], int] = {}  # Of what each member has put in `_flats`.
+        self._sums: Totals | None = None  # The summaries added up, once all have come.
+        self._awaited: dict[tuple[Chunk, int], int] = {}
 
     def offer(self, parts: list[Part]) -> None:
-        for (_, place), chunks in sorted(self._cut([] if self._has_finished else parts).items()):
-            self._post(place, ToReducer(chunks))
+        from workers.arenas.flats import as_block
 
-    def finish(self, parts: list[Part]) -> None:
-        """`parts` are all that this member holds."""
-        self.offer(parts)
+        for target, ranks, span, flat, buckets in [] if self._has_finished else parts:
+            cuts, tag = self._cutter.cut(flat.form), _tag(flat, span)
+            sent = self._sent[target, flat.form, span]
+            for bucket in range(len(cuts)) if buckets is None else sorted(buckets):
+                if sent.get(bucket) != tag:
+                    sent[bucket], chunk = tag, Chunk(target, flat.form, bucket)
+                    for place, extent in self._others_first(cuts[bucket]):
+                        data = as_block(flat[extent])
+                        self._send(place, Scattered(chunk, tag, data, ranks, *span))
+
+    def finish(self, nodes: list[Node]) -> None:
+        """`nodes` are all that this member has accepted."""
+        summary = []
+        for node in nodes:
+            target, ranks, span, total = node
+            self.offer([Part(target, ranks, span, each, None) for each in total.flats.values()])
+            flats = {at: _Outline(it.present, _tag(it, span)) for at, it in total.flats.items()}
+            summary.append(node._replace(total=replace(total, flats=flats)))
         self._has_finished = True
-        lists: list[list[tuple[Chunk, Span]]] = [[] for _ in range(self._members)]
-        for part in parts:
-            for place, chunk in self._sent[part.target, part.name, part.span][1]:
-                lists[place].append((chunk, part.span))
-        for place, final in enumerate(lists):
-            self._post(place, ToReducer([], final))
+        self._broadcast(Summary(pack(summary, Buffers.KEEP)))
 
-    def receive(self, sender: int, note: ToReducer | ToAll) -> None:
-        if isinstance(note, ToAll):
-            self.totals = self._gathering.receive(note)
-        elif (answer := self._reducing.receive(sender, note)) is not None:
-            self._post(None, answer)
+    def receive(self, sender: int, message: Traffic) -> None:
+        match message:
+            case Scattered():
+                self._on_scattered(sender, message)
+            case Reduced():
+                self._on_reduced(sender, message)
+            case Summary(nodes):
+                self._summaries[sender] = unpack(nodes)
+                if len(self._summaries) == self._cutter.members:
+                    self._on_last_summary()
+        if self._sums is not None and not self._awaited and self.totals is None:
+            self.totals = {
+                at: replace(total, flats={form: self._whole(at, form) for form in total.flats})
+                for at, total in self._sums.items()
+            }
 
-    def _cut(self, parts: list[Part]) -> dict[tuple[int, int], list[tuple[Chunk, Part]]]:
-        """The chunks that have not been sent yet, by their stripe and their reducer's place."""
-        notes = defaultdict(list)
-        for part in parts:
-            key, target, name = (part.target, part.name, part.span), part.target, part.name
-            if key in self._sent and self._sent[key][0] is part:
-                continue
-            if name == REST:
-                cut = [(self._cutter.owner(f"{target.name}.{target.method}"), part.total)]
-            else:
-                cut = self._cutter.cut(name, part.total)
-            self._sent[key] = part, []
-            for at, (place, total) in enumerate(cut):
-                self._sent[key][1].append((place, chunk := Chunk(target, name, at, len(cut))))
-                notes[at // self._members, place].append((chunk, replace(part, total=total)))
-        return notes
+    # The reduce-scatter
+
+    def _on_scattered(self, sender: int, sent: Scattered) -> None:
+        addends, span = self._addends[sent.chunk], Span(sent.first, sent.width)
+        addends[sender, span] = _Addend(span, sent.tag, self._values(sent, self._place))
+        # Attempts that have lost may have left spans that overlap.
+        covered = [it.span.within(sent.ranks) for it in addends.values()]
+        is_whole = sum(map(len, covered)) == sent.ranks == len({*itertools.chain(*covered)})
+        if is_whole and (sent.chunk, self._place) not in self._tags:
+            self._reduce(sent.chunk, sent.ranks, [*addends.values()])
+
+    def _reduce(self, chunk: Chunk, ranks: int, addends: list[_Addend]) -> None:
+        from workers.arenas.flats import as_block
+
+        total, tag = add_up(ranks, ((each.span, each.values) for each in addends)), 0
+        for each in addends:
+            tag ^= each.tag
+        self._broadcast(Reduced(chunk, tag, as_block(total)))
+
+    def _on_last_summary(self) -> None:
+        by_target: defaultdict[Target, list[Node]] = defaultdict(list)
+        for node in itertools.chain(*self._summaries.values()):
+            by_target[node.target].append(node)
+        sums = {
+            target: add_up(nodes[0].ranks, ((each.span, each.total) for each in nodes))
+            for target, nodes in by_target.items()
+        }
+        for target, total in sums.items():
+            for form, outline in total.flats.items():
+                for bucket, places in enumerate(self._cutter.cut(form)):
+                    for key in itertools.product([Chunk(target, form, bucket)], places):
+                        if self._tags.get(key) != outline.tag:
+                            self._awaited[key] = outline.tag
+        counted = {
+            it.tag for own in by_target.values() for at in own for it in at.total.flats.values()
+        }
+        addends, self._addends, self._sums = self._addends, defaultdict(dict), sums
+        for chunk in [chunk for chunk, place in self._awaited if place == self._place]:
+            right = [each for each in addends[chunk].values() if each.tag in counted]
+            self._reduce(chunk, by_target[chunk.target][0].ranks, right)
+
+    # The all-gather
+
+    def _on_reduced(self, sender: int, sent: Reduced) -> None:
+        target, form, key = sent.chunk.target, sent.chunk.form, (sent.chunk, sender)
+        if (target, form) not in self._flats:
+            self._flats[target, form] = (slots := self._slots_of(target)).take(form, slots.home)
+        extent = self._cutter.cut(form)[sent.chunk.bucket][sender]
+        self._flats[target, form][extent].copy_(self._values(sent, sender))
+        self._tags[key] = sent.tag
+        if self._awaited.get(key) == sent.tag:
+            del self._awaited[key]
+
+    def _whole(self, target: Target, form: Form) -> "Flat":
+        assert self._sums is not None
+        (flat := self._flats[target, form]).present = self._sums[target].flats[form].present
+        return flat
+
+    def _values(self, sent: Scattered | Reduced, place: int) -> Any:
+        import torch
+
+        dtype = self._cutter.cut(sent.chunk.form)[sent.chunk.bucket][place].dtype
+        return torch.frombuffer(sent.data.view(), dtype=dtype)
+
+    def _broadcast(self, message: Traffic) -> None:
+        for place, _ in self._others_first(dict.fromkeys(range(self._cutter.members))):
+            self._send(place, message)
+
+    def _others_first(self, by_place: dict[int, Any]) -> list[tuple[int, Any]]:
+        """Each member begins with the next, so that they do not all send to one at once."""
+        members = self._cutter.members
+        return sorted(by_place.items(), key=lambda each: (each[0] - self._place - 1) % members)
+
+    def _send(self, place: int, message: Traffic) -> None:
+        (self.receive if place == self._place else self._post)(place, message)
 
 
-class _Reducing:
-    """Owns the parts of the chunks that this member reduces."""
-
-    def __init__(self, members: int) -> None:
-        self._members = members
-        self._parts: defaultdict[Chunk, dict[tuple[int, Span], Part]] = defaultdict(dict)
-        self._ranks: Counter[Chunk] = Counter()  # How many ranks those parts cover.
-        self._guessed_from: dict[Chunk, set[Part]] = {}
-        self._final: dict[int, list[tuple[Chunk, Span]]] = {}
-
-    def receive(self, sender: int, note: ToReducer) -> ToAll | None:
-        guesses = {}
-        for chunk, part in note.parts:
-            if (sender, part.span) not in (parts := self._parts[chunk]):
-                self._ranks[chunk] += len(part.span.within(part.ranks))
-            parts[sender, part.span] = part
-            if self._ranks[chunk] == part.ranks and chunk not in self._guessed_from:
-                with suppress(Exception):  # If these parts count, adding them raises again.
-                    guesses[chunk] = add_up(parts.values())
-                    self._guessed_from[chunk] = set(parts.values())
-        if note.final is not None:
-            self._final[sender] = note.final
-        if len(self._final) == self._members:
-            return ToAll(self._corrections(), is_final=True)
-        return ToAll(guesses, is_final=False) if guesses else None
-
-    def _corrections(self) -> dict[Chunk, Sum]:
-        counted = defaultdict(list)
-        for sender, final in self._final.items():
-            for chunk, span in final:
-                counted[chunk].append(self._parts[chunk][sender, span])
-        guessed, self._guessed_from = self._guessed_from, {}
-        self._parts.clear()
-        return {at: add_up(own) for at, own in counted.items() if set(own) != guessed.get(at)}
-
-
-class _Gathering:
-    """Owns the totals of all chunks, and joins each piece as soon as it is complete."""
-
-    def __init__(self, members: int) -> None:
-        self._unfinished = members
-        self._chunks: defaultdict[tuple[Target, str], dict[int, Sum]] = defaultdict(dict)
-        self._joined: dict[tuple[Target, str], Sum] = {}
-
-    def receive(self, note: ToAll) -> Totals | None:
-        for (target, name, at, of), total in note.totals.items():
-            chunks = self._chunks[key := (target, name)]
-            is_new, chunks[at] = at not in chunks, total
-            self._joined.pop(key, None)
-            if is_new and len(chunks) == of and name != REST:
-                with suppress(Exception):  # Guesses from different attempts may not fit.
-                    self._joined[key] = self._join(key)
-        self._unfinished -= note.is_final
-        if self._unfinished:
-            return None
-        rests = {target: own[0] for (target, name), own in self._chunks.items() if name == REST}
-        totals = {at: put_together(rest, partial(self._piece, at)) for at, rest in rests.items()}
-        self._chunks.clear()
-        return totals
-
-    def _piece(self, target: Target, name: str) -> Sum:
-        return self._joined.get((target, name)) or self._join((target, name))
-
-    def _join(self, key: tuple[Target, str]) -> Sum:
-        return join([total for _, total in sorted(self._chunks[key].items())])
+def _tag(flat: "Flat", span: Span) -> int:
+    """The span is in it too: a flat that was sent may since have had its neighbour added in."""
+    return int.from_bytes(
+        hashlib.blake2b(repr((flat.origin, *span)).encode(), digest_size=7).digest()
+    )

@@ -2,17 +2,18 @@
 
 A contribution is a number or an array, or a nest of them in lists, tuples, dicts and JAX pytrees.
 `Sum.of` wraps one, sums are added with `+`, and `result` gives a nest of the same structure again.
-Adding uses up the sum on the left, unless that is `lent`. A None in a nest is a missing value: it
-adds nothing, and stays None if it is missing everywhere.
+Adding uses up both sums. A None in a nest is a missing value: it adds nothing, and stays None if it
+is missing everywhere. A model's dense gradients are in no nest, but in `flats`.
 """
 
 import numbers
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from workers.common.values.nests import Gathered, Mismatch, map_leaves
+from workers.wire.protocol.steps import Form
 
 _WIDER = {"float16": "float32", "bfloat16": "float32", "bool": "int64"} | {
     f"{sign}int{bits}": "int64" for sign in ("", "u") for bits in (8, 16, 32)
@@ -23,6 +24,7 @@ _WIDER = {"float16": "float32", "bfloat16": "float32", "bool": "int64"} | {
 class Sum:
     nest: Any
     weight: float
+    flats: dict[Form, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, value: Any, weight: float = 1.0) -> "Sum":
@@ -30,7 +32,7 @@ class Sum:
 
     def __add__(self, later: "Sum") -> "Sum":
         try:
-            return Sum(map_leaves(_add, self.nest, later.nest), self.weight + later.weight)
+            nest = map_leaves(_add, self.nest, later.nest)
         except Mismatch as mismatch:
             path, one, other = mismatch.args
             raise ValueError(
@@ -38,10 +40,8 @@ class Sum:
                 f"{_describe(one)}, and another {_describe(other)}. Give them all one shape, with "
                 "None for what is missing."
             ) from None
-
-    def lent(self) -> "Sum":
-        """The same sum, which adding will leave as it is."""
-        return Sum(map_leaves(_lend, self.nest), self.weight)
+        both = {at: it + later.flats[at] for at, it in self.flats.items() if at in later.flats}
+        return Sum(nest, self.weight + later.weight, self.flats | later.flats | both)
 
     def result(self, is_mean: bool) -> Any:
         return map_leaves(partial(_unwrap, (self.weight or 1.0) if is_mean else None), self.nest)
@@ -52,24 +52,9 @@ class Leaf:
     total: Any
     dtype: Any  # An array's own dtype, which the total may have been widened from.
     is_ours: bool = False  # Whether we made the total by adding, so that nobody else holds it.
-    is_narrow: bool = False  # If so, the total is never widened, so each sum of two is rounded.
-    order: list[int] | None = None  # If it is some rows of an array: that one's axes in memory.
 
-
-@dataclass(frozen=True)
-class Apart:
-    """It stands in a nest for a large array that travels and is added up by itself."""
-
-    name: str
-    shape: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Narrowed:
-    """A tensor in a contribution, whose sums are to be kept and sent in a narrower dtype."""
-
-    tensor: Any
-    dtype: Any
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Leaf, (self.total, self.dtype)  # It may arrive in memory that is still being sent.
 
 
 @dataclass(frozen=True)
@@ -79,11 +64,8 @@ class Pytree:
 
 
 def _wrap(weight: float, _: str, value: Any) -> Any:
-    if value is None or isinstance(value, Gathered | Apart):
+    if value is None or isinstance(value, Gathered):
         return value
-    if isinstance(value, Narrowed):
-        leaf = _wrap(weight, _, value.tensor)
-        return leaf and Leaf(_cast(leaf.total, value.dtype), leaf.dtype, is_narrow=True)
     if isinstance(value, numbers.Number) or (hasattr(value, "dtype") and hasattr(value, "shape")):
         if weight == 0:  # Its value may be the NaN of a mean over nothing.
             return None
@@ -100,27 +82,17 @@ def _wrap(weight: float, _: str, value: Any) -> Any:
     )
 
 
-def _lend(_: str, node: Any) -> Any:
-    if isinstance(node, Pytree):
-        return Pytree(node.definition, map_leaves(_lend, node.leaves))
-    return replace(node, is_ours=False) if isinstance(node, Leaf) and node.is_ours else node
-
-
 def _add(path: str, left: Any, right: Any) -> Any:
     if left is None or right is None:
         return right if left is None else left
-    if isinstance(left, Apart) and left == right:
-        return left
-    if _describe(left) != _describe(right) or Apart in (type(left), type(right)):
+    if _describe(left) != _describe(right):
         raise Mismatch(path, left, right)
     if isinstance(left, Gathered):
         return Gathered(left.items + right.items)
     if isinstance(left, Pytree):
         return Pytree(left.definition, map_leaves(_add, left.leaves, right.leaves, path=path))
     dtype = left.dtype if left.dtype == right.dtype else None
-    is_narrow = left.is_narrow and right.is_narrow
-    first, second = (each.total if is_narrow else _widen(each.total) for each in (left, right))
-    return Leaf(_plus(first, second, left.is_ours), dtype, True, is_narrow, left.order)
+    return Leaf(_plus(_widen(left.total), _widen(right.total), left.is_ours), dtype, True)
 
 
 def _plus(left: Any, right: Any, is_ours: bool) -> Any:
@@ -140,8 +112,7 @@ def _unwrap(divisor: float | None, _: str, node: Any) -> Any:
     if not isinstance(node, Leaf):
         return node
     total = node.total if divisor is None else _widen(node.total) / divisor
-    is_half = str(node.dtype).endswith("float16")
-    if is_half or (node.is_narrow and node.dtype is not None):
+    if str(node.dtype).endswith("float16"):
         return _cast(total, node.dtype)
     if divisor is None and "int" in str(node.dtype) and total.dtype != node.dtype:
         narrow = _cast(total, node.dtype)
@@ -151,8 +122,8 @@ def _unwrap(divisor: float | None, _: str, node: Any) -> Any:
 
 def _describe(node: Any) -> str:
     """Two nodes can be added if their descriptions are the same."""
-    if isinstance(node, Leaf | Apart):
-        shape = tuple(getattr(node.total if isinstance(node, Leaf) else node, "shape", ()))
+    if isinstance(node, Leaf):
+        shape = tuple(getattr(node.total, "shape", ()))
         return f"an array of shape {shape}" if shape else "a number"
     if isinstance(node, Pytree):
         return str(node.definition)

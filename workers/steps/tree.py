@@ -7,9 +7,15 @@ A node of the tree is a *span* of ranks. Two sibling spans are added as soon as 
 which keeps few sums in memory even while one rank is late.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
-from workers.steps.sums import Sum
+
+class _Adds(Protocol):
+    def __add__(self, other: Any, /) -> Self: ...
+
+
+T = TypeVar("T", bound=_Adds)
 
 
 class Span(NamedTuple):
@@ -26,12 +32,19 @@ class Span(NamedTuple):
         """Its ranks in a step that has that many."""
         return range(self.first, min(self.first + self.width, ranks))
 
+    def lifted(self, ranks: int) -> "Span":
+        """The widest span of the tree that has just the same ranks."""
+        first, width = self.first, min(self.width, 1 << (ranks - 1).bit_length())
+        while width < ranks <= first ^ width:
+            width *= 2
+        return Span(first, width)
 
-class RankTree:
+
+class RankTree(Generic[T]):
     """Owns the partial sums of one method's contributions to one step."""
 
     def __init__(self, ranks: int) -> None:
-        self.sums: dict[Span, Sum] = {}
+        self.sums: dict[Span, T] = {}
         self.ranks = ranks
         self._root = Span(0, 1 << (ranks - 1).bit_length())
 
@@ -39,7 +52,7 @@ class RankTree:
         widths = (1 << level for level in range(self._root.width.bit_length()))
         return any(Span.around(rank, width) in self.sums for width in widths)
 
-    def add(self, span: Span, total: Sum) -> None:
+    def add(self, span: Span, total: T) -> None:
         first, width = span
         while width < self.ranks:
             if (sibling := first ^ width) < self.ranks:
@@ -50,10 +63,23 @@ class RankTree:
             first, width = min(first, sibling), 2 * width
         self.sums[Span(first, width)] = total
 
-    def total(self, span: Span | None = None) -> Sum | None:
-        """Complete the same tree where some ranks have contributed nothing, and use it up."""
-        first, width = span = span or self._root
+    def finish(self) -> T:
+        """Complete the same tree where some ranks have contributed nothing. One at least has."""
+        total = self._take(self._root)
+        assert total is not None
+        self.sums = {self._root: total}
+        return total
+
+    def _take(self, span: Span) -> T | None:
+        first, width = span
         if span in self.sums or width == 1 or first >= self.ranks:
             return self.sums.pop(span, None)
-        left, right = (self.total(Span(each, width // 2)) for each in (first, first + width // 2))
-        return left + right if left and right else left or right
+        left, right = (self._take(Span(each, width // 2)) for each in (first, first + width // 2))
+        return right if left is None else left if right is None else left + right
+
+
+def add_up(ranks: int, addends: Iterable[tuple[Span, T]]) -> T:
+    tree: RankTree[T] = RankTree(ranks)
+    for span, each in addends:
+        tree.add(span, each)
+    return tree.finish()

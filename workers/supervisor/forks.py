@@ -83,6 +83,8 @@ class Forks:
         os.environ.update(
             config.env | thread_caps(self._users_env, workers, config.threads_per_worker)
         )
+        if config.gpus_per_worker:
+            gpus.count()  # Each fork then knows the answer.
         return None if config.defers_preload else preload(config.preload)
 
     def launch(self, arguments: SpawnArguments, spawn: Spawn) -> int:
@@ -166,7 +168,7 @@ class Forks:
         if self._has_no_workers and (given := gpus.named(self._hosts_env)):
             os.environ.update(given)
         else:
-            gpus.hide()  # JAX on a server would take most of a GPU's memory from the workers.
+            gpus.leave_to_workers()
         if (threads := self._supervisor.config.threads_per_server) is None:
             workers = 0 if self._has_no_workers else spawn.workers
             return replace(arguments, spare_cores=spare_cores(workers, os.environ))
@@ -208,7 +210,8 @@ class Forks:
         crash, said = (
             each.tail.decode(errors="replace") for each in (process.crash, process.stderr)
         )
-        self._supervisor.exited(process.id, cause, evicted, (_closures_part(crash) or said).strip())
+        last_words = (_closures_part(crash) or said).strip()
+        self._supervisor.exited(process.id, cause, evicted, last_words, code == -signal.SIGSEGV)
 
     def _live(
         self, arguments: SpawnArguments, spawn: Spawn, process: _Process, supervisor: int, mask: Any
@@ -244,7 +247,7 @@ class Forks:
             if arguments.is_server:
                 Server(arguments).serve()
             else:
-                _work(Worker(arguments))
+                _work(Worker(replace(arguments, is_own_process=True)))
             inheritance.end()
         except BaseException:
             traceback.print_exc()

@@ -148,11 +148,17 @@ class Supervisor:
             self._evict_workers_at = min(self._evict_workers_at, now + config.grace)
             self._evict_servers_at = min(self._evict_servers_at, now + grace)
 
-    def exited(self, id: int, cause: str, evicted: bool, stderr_tail: str) -> None:
+    def exited(
+        self, id: int, cause: str, evicted: bool, stderr_tail: str, is_segfault: bool = False
+    ) -> None:
         child = self._children.pop(id)
         child.connection.close()
         shutil.rmtree(f"{self._scratch}/{id}", ignore_errors=True)
-        self.uplink.send(Exited(id, child.progress.read(), cause, evicted, stderr_tail))
+        claim, has_written = (
+            child.progress.read(),
+            is_segfault and child.progress.has_mapped_weights,
+        )
+        self.uplink.send(Exited(id, claim, cause, evicted, stderr_tail, has_written))
         self.uplink.send(Flushed(id))
 
     def abandon(self) -> None:

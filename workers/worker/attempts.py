@@ -10,7 +10,8 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
 
 from workers.common.errors import Interrupted
 from workers.common.waiting.cancellation import CancellationManager
@@ -18,8 +19,20 @@ from workers.process.leftovers import is_from_pool
 from workers.process.progress import ProgressBuffer, call_id
 from workers.steps.sums import Sum
 from workers.wire.protocol.base import Payload
-from workers.wire.protocol.steps import Target
-from workers.wire.protocol.worker import Reading, RunBatch, StepRank
+from workers.wire.protocol.steps import Form, Target
+from workers.wire.protocol.worker import Reading, Rerun, RunBatch, StepRank
+
+if TYPE_CHECKING:
+    from workers.arenas.flats import Flat
+
+
+@dataclass
+class Draft:
+    """A flat that an attempt is writing. Without a `ticket`, it is in the worker's own memory."""
+
+    flat: "Flat"
+    ticket: int = 0
+    is_written: bool = False
 
 
 class Attempt:
@@ -38,7 +51,9 @@ class Attempt:
         )  # It numbers the calls of each method, for their seeds.
         self.readers: dict[int, ShardReader] = {}  # The keys are the datasets' handles.
         self.contributions: dict[Target, Payload | Sum] = {}  # A micro-batch sends them at its end.
-        self.sent_ahead: dict[Target, list[Payload]] = {}  # Pieces are kept, in case they are lost.
+        self.drafts: dict[Target, dict[Form, Draft]] = {}
+        self.has_reported = False
+        self.rerun = Rerun.NO
         self.clean_up: Callable[[], object] | None = None
         self.context: Any = None
 

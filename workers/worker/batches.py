@@ -21,7 +21,7 @@ from workers.wire.serialization.functions import WHOLE, use_code, with_changes
 from workers.wire.serialization.payloads import Buffers, pack, unpack
 from workers.worker.attempts import Attempts, ShardReader, inherited, is_end_of_data, seed_of
 from workers.worker.link import CoordinatorLink
-from workers.worker.micro_batches import MicroBatches
+from workers.worker.micro_batches import MicroBatches, RunAgain
 from workers.worker.resources import BuildFailed
 from workers.worker.servers import ServerConnections
 
@@ -186,6 +186,8 @@ class BatchRunner:
                 self._system.wait_for_busy_threads(self._attempts.threads_before)
         except Exception:
             traceback.print_exc()
+        if isinstance(error, RunAgain):
+            return
         if is_end_of_data(error) and (batch.leases or not isinstance(error, RuntimeError)):
             result.ending = Ending.END_OF_DATA
             has_dataset_or_step = batch.leases or isinstance(batch.role, StepRank)

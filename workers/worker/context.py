@@ -1,18 +1,16 @@
 """`current()`: what a closure can know and ask for."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from workers.common.remote.handles import WorkerInfo, this_thread
-from workers.common.remote.hosted import Call
 from workers.common.waiting.cancellation import CancellationManager
 from workers.process.interrupts import InterruptGuard
 from workers.wire.protocol.worker import StepRank
 from workers.worker.attempts import Attempt
 from workers.worker.channel import ClosureChannel
-from workers.worker.micro_batches import MicroBatches
+from workers.worker.micro_batches import MicroBatch, MicroBatches
 from workers.worker.temporaries import Temporaries
 from workers.worker.waiting import Waiter
 
@@ -134,10 +132,10 @@ def has_run_out(error: BaseException) -> bool:
     return current()._attempt.has_run_out(error)  # noqa: SLF001
 
 
-def sender_ahead(handle: int) -> Callable[[Call], Any] | None:
-    """As `MicroBatches.sender_ahead`, for the running closure."""
+def micro_batch() -> MicroBatch | None:
+    """For this library's own code in a closure. None unless that is a micro-batch."""
     context = current()
-    return context._micro_batches.sender_ahead(handle, context._attempt)  # noqa: SLF001
+    return None if context.step is None else context._micro_batches.of(context._attempt)  # noqa: SLF001
 
 
 def current() -> Context:

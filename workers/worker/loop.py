@@ -88,8 +88,8 @@ class Worker:
         self._servers = servers = ServerConnections(
             start, arguments.id, link, attempts, guard, arguments.network, arguments.system
         )
-        micro_batches, is_seeded = MicroBatches(attempts, servers, guard), start.seed is not None
-        self._micro_batches = micro_batches
+        self._micro_batches = micro_batches = MicroBatches(arguments, attempts, servers, guard)
+        is_seeded = start.seed is not None
         self._calls = Calls(attempts, servers, micro_batches, guard, self._waiter, is_seeded)
         return BatchRunner(start, arguments, link, attempts, guard, self._servers, micro_batches)
 

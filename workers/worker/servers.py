@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 from workers.common.errors import Interrupted, ServerLost
 from workers.common.machine import limits
+from workers.common.remote.methods import Sharing
 from workers.common.waiting.cancellation import raise_if_cancelled
 from workers.process.interrupts import InterruptGuard
 from workers.process.system import System
+from workers.wire.memory.segments import LOST
 from workers.wire.protocol.base import Reply, Request
 from workers.wire.protocol.server import Invoke, Stamp
 from workers.wire.protocol.worker import REPLICATED, Address, Start, Warn
@@ -94,7 +96,7 @@ class ServerConnections:
                     replies = self._exchange(outgoing, owner)
                 finally:
                     self._is_writing = False
-            values = [unpack(reply.value) for reply in replies if reply.value is not None]
+            values = [_value_of(reply) for reply in replies if reply.value is not None]
         if len(values) == len(outgoing):
             return values
         for reply in replies:
@@ -105,7 +107,7 @@ class ServerConnections:
         raise Interrupted("the closure was cancelled during a call to a server")
 
     def post(self, outgoing: Outgoing) -> None:
-        """Send a request that may be lost. It is dropped if there is no connection for it yet."""
+        """Send a request that has no reply. It is dropped if there is no connection for it yet."""
         with self._lock:
             server = self._coordinator.servers.get(self.home(outgoing.handle))
             if server is not None and (link := self._links.get(server.id)) is not None:
@@ -136,7 +138,7 @@ class ServerConnections:
         servers = {index: self._server_of(its_own[0]) for index, its_own in by_index.items()}
         for index, its_own in by_index.items():
             self._begin(servers[index], its_own, owner)
-        replies: dict[int, Reply] = {}  # Replies to abandoned reads and to `post` land here too.
+        replies: dict[int, Reply] = {}  # Replies to abandoned reads land here too.
         for index, its_own in by_index.items():
             while True:
                 try:
@@ -259,3 +261,10 @@ class ServerConnections:
             f"{self._name(remote)} was lost, and {remote.name!r} with it. Restore a checkpoint to "
             "bring every object back."
         )
+
+
+def _value_of(reply: Reply) -> Any:
+    value = unpack(reply.value or b"")
+    if not reply.descriptors:
+        return value
+    return Sharing(value, [it if it and it.fd != LOST else None for it in reply.descriptors])

@@ -43,6 +43,9 @@ class AnyWorker:
     def accepts(self, result: BatchResult) -> bool:
         return True
 
+    def note_write_fault(self) -> None:
+        pass
+
     def finished(self, closures: Sequence[Closure], values: Sequence[Payload]) -> None:
         self._queue.mark_finished(closures, values)
 

@@ -13,7 +13,8 @@ from coordinator.core.effects import Pending
 from coordinator.core.replicas.members import Members, Replica
 from coordinator.core.servers import Servers
 from workers.wire.protocol.base import Reply
-from workers.wire.protocol.replicas import Accept, Forfeit, Reduce, Roster
+from workers.wire.protocol.replicas import Forfeit, Reduce, Roster
+from workers.wire.protocol.steps import Accept
 
 
 @dataclass(eq=False)
@@ -44,13 +45,13 @@ class Exchanges:
         if self._roster is not None and self.open is None and self._members.has_ready:
             self._call_up(is_afresh=False)
 
-    def accept(self, round: int, rank: int, holder: int, worker: int, closure: int) -> None:
-        replica = self._members.by_server.get(holder)
+    def accept(self, accept: Accept, rank: int, holder: int) -> None:
+        round, replica = accept.round, self._members.by_server.get(holder)
         self._held.setdefault(round, {}).setdefault(replica, []).append(rank)
         if not (replica and self._can_take_part(replica)):
             self._checked.discard(round)
         if replica is not None and not replica.is_gone:
-            self._servers.send(replica.server, Accept(0, round, worker, closure))
+            self._servers.send(replica.server, accept)
 
     def take_missing(self, round: int) -> list[int]:
         """The ranks that must run again. While no replica is within reach, one may yet return."""

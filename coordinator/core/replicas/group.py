@@ -24,7 +24,7 @@ from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
 from coordinator.core.timers import NO_TIMER
 from coordinator.core.watchdog import WARN_SECONDS
-from workers.common.errors import ServerLost
+from workers.common.errors import MissingDevice, ServerLost
 from workers.wire.protocol.base import Reply, Request
 from workers.wire.protocol.replicas import Change
 from workers.wire.protocol.server import Capture, Commit, Create, Drop, Invoke, ReadPiece, WriteFile
@@ -174,9 +174,21 @@ class Replicas:
                 self._queue.appendleft(Pending(Drop(0, 0)))
 
     def _is_worth_another_try(self, request: Request, reply: Reply) -> bool:
-        """Hosts that go while the first object is being built take no state with them."""
-        is_lost = reply.failure is not None and reply.failure.kind == ServerLost.__name__
-        is_first = isinstance(request, Create) and not self.objects
+        """Hosts that go while the first object is being built take no state with them.
+
+        Nor is it an error that hosts without workers lack the device. Others may yet come.
+        """
+        kind = reply.failure and reply.failure.kind
+        is_lost, is_first = (
+            kind == ServerLost.__name__,
+            isinstance(request, Create) and not self.objects,
+        )
+        admitted = self.members.admitted
+        if is_first and kind == MissingDevice.__name__ and admitted:
+            for replica in (spare := [each for each in admitted if each.host.offer.workers == 0]):
+                replica.seat.is_barred = True
+                self.members.fail(replica, reply)
+            return spare == admitted
         self._lost_builds = (self._lost_builds + 1) % BUILD_TRIES if is_lost and is_first else 0
         return self._lost_builds > 0
 

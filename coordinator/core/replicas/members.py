@@ -22,6 +22,7 @@ from coordinator.core.scheduler import Scheduler
 from coordinator.core.servers import Server, Servers
 from coordinator.core.staffing import FIRST_BACKOFF, START_TRIES, Staffing
 from coordinator.core.timers import NO_TIMER, Timer
+from workers.common.errors import MissingDevice
 from workers.wire.protocol.base import Reply
 from workers.wire.protocol.replicas import CopyState, ReleaseState, ShareState
 from workers.wire.protocol.worker import REPLICATED
@@ -164,7 +165,7 @@ class Members:
     def fail(self, replica: Replica, reply: Reply) -> None:
         """It has failed at something that is possible, as the others show."""
         assert reply.failure is not None
-        if reply.failure.kind == MemoryError.__name__:
+        if reply.failure.kind in (MemoryError.__name__, MissingDevice.__name__):
             replica.seat.failures = START_TRIES
         self.replace(replica, f"failed with {failures.summary(reply.failure)}", is_its_fault=True)
 
@@ -196,7 +197,8 @@ class Members:
         del self.by_server[replica.server.id]
         seat, host = replica.seat, replica.host
         seat.replica, seat.failures = None, seat.failures + 1
-        if seat.failures >= START_TRIES and self.has_ready and host.id in self._staffing.hosts:
+        is_spare = self.has_ready or seat.is_barred
+        if seat.failures >= START_TRIES and is_spare and host.id in self._staffing.hosts:
             seat.is_barred = True
             self._effects.log("replica_given_up", WARNING, host=host.offer.host)
             self._effects.warn(

@@ -69,7 +69,6 @@ class Commit:
     ) -> None:
         self.stage = Stage.COMPUTING
         self.failure: Failure | None = None
-        self.has_strays = False  # Whether a server has a contribution of a rank that was skipped.
         self._round = round
         self._seed = seed
         self._ask = ask
@@ -81,7 +80,7 @@ class Commit:
     def is_with_servers(self) -> bool:
         return self.stage in (Stage.PREPARING, Stage.APPLYING)
 
-    def begin(self, servers: Collection[int], skipped: Collection[int] = ()) -> None:
+    def begin(self, servers: Collection[int]) -> None:
         """Every micro-batch has succeeded or been skipped, and these servers have contributions."""
         is_alone = len(servers) == 1 and REPLICATED not in servers
         self._move(
@@ -89,7 +88,7 @@ class Commit:
         )
         for index in sorted(servers):
             self._requests[index] = self._ask(
-                index, PrepareStep(0, self._round, is_alone, self._seed, [*skipped])
+                index, PrepareStep(0, self._round, is_alone, self._seed)
             )
 
     def abandon(self) -> None:
@@ -107,10 +106,6 @@ class Commit:
                 "method raised" if failed.is_partial else "server lost" if is_lost else "refused"
             )
         elif any(reply.value is None for reply in replies):
-            empty = {
-                at for at, each in self._requests.items() if each.reply and not each.reply.value
-            }
-            self.has_strays = empty != {REPLICATED}
             self._move("contributions lost")
         elif self.stage is Stage.PREPARING:
             self._move("all succeeded")

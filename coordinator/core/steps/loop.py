@@ -22,6 +22,7 @@ from coordinator.core.steps.skips import Skips
 from coordinator.core.training import Training
 from workers.common.errors import ServerLost
 from workers.wire.protocol.base import Failure
+from workers.wire.protocol.steps import Accept
 from workers.wire.protocol.worker import REPLICATED
 from workers.wire.serialization import failures
 
@@ -61,6 +62,7 @@ class StepLoop:
         self._epoch_has_step = False
         self._skips = Skips()
         self._running = Running(scheduler, plan.backups, bool(router.replicas.objects))
+        self._running.maps_weights = not plan.max_staleness
         self._plan_afresh()
 
     @property
@@ -113,8 +115,10 @@ class StepLoop:
             is_committed = self._commit is not None and self._commit.stage is Stage.APPLYING
             if not is_committed and (self._is_requested or self._rounds) and self._is_cancelled():
                 self._conclude(Stopped.BY_CANCEL)
-            if self._router.replicas.is_in_use:
-                self._follow_holders()
+            for round in list(self._rounds)[self.is_applying :]:
+                self._accept(round)
+                if self._router.replicas.is_in_use:
+                    self._run_missing_again(round)
             if self._is_requested and not self.is_applying:
                 self._replace_misplanned()
             if self._commit is None and (self._is_requested or self._rounds):
@@ -129,21 +133,27 @@ class StepLoop:
                 return
             self._end_commit(self._commit, self._rounds[0])
 
-    def _follow_holders(self) -> None:
-        """Tell the replicas which attempts count, and run again the ranks that they have lost."""
-        exchanges = self._router.replicas.exchanges
-        for round in list(self._rounds)[self.is_applying :]:
-            for rank in round.unaccepted:
-                closure, holder = round.closures[rank], round.held[rank].holder
-                exchanges.accept(round.id, rank, holder, closure.worker, closure.number)
-            round.unaccepted = []
-            # With a cancel under way the queue takes nothing, and the round is about to go.
-            for rank in () if self._is_cancelled() else exchanges.take_missing(round.id):
-                if round.closures[rank].excused < MAX_EXCUSED:
-                    self._planner.run_again(round, rank)
+    def _accept(self, round: Round) -> None:
+        """Tell the servers which attempts count."""
+        for rank, servers in round.unaccepted.items():
+            closure = round.closures[rank]
+            for index in servers:
+                accept = Accept(0, round.id, closure.worker, closure.number)
+                if index == REPLICATED:
+                    self._router.replicas.exchanges.accept(accept, rank, round.held[rank].holder)
                 else:
-                    problem = f"rank {rank} lost the replica that held it {MAX_EXCUSED} times"
-                    round.failure = failures.capture(ServerLost(f"{problem} in step {round.step}"))
+                    self._router.notify(index, accept)
+        round.unaccepted.clear()
+
+    def _run_missing_again(self, round: Round) -> None:
+        # With a cancel under way the queue takes nothing, and the round is about to go.
+        exchanges = self._router.replicas.exchanges
+        for rank in () if self._is_cancelled() else exchanges.take_missing(round.id):
+            if round.closures[rank].excused < MAX_EXCUSED:
+                self._planner.run_again(round, rank)
+            else:
+                problem = f"rank {rank} lost the replica that held it {MAX_EXCUSED} times"
+                round.failure = failures.capture(ServerLost(f"{problem} in step {round.step}"))
 
     def _replace_misplanned(self) -> None:
         if (round := next((each for each in self._rounds if each.is_misplanned), None)) is None:
@@ -182,7 +192,7 @@ class StepLoop:
         else:
             seed = f"{self._training.seed} {round.step}" if self._training.seeds_globals else None
             self._commit = Commit(round.id, seed, self._router.ask)
-            self._commit.begin(round.servers, round.skipped)
+            self._commit.begin(round.servers)
 
     def _end_commit(self, commit: Commit, round: Round) -> None:
         self._commit = None
@@ -190,7 +200,6 @@ class StepLoop:
         if commit.stage is Stage.INCOMPLETE:
             if self._origin is None:  # The step was abandoned, but it was too late to stop it.
                 self.abandon()
-            round.is_misplanned |= commit.has_strays and bool(round.skipped)
             return
         if (failure := commit.failure) is None:
             self._count(self._rounds.popleft())

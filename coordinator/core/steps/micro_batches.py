@@ -1,7 +1,7 @@
 """One closure that runs a micro-batch, and what its outcome means for its round.
 
 A micro-batch that is late, or is on a silent host, gets a *backup*: another closure that does the
-same work. They are *rivals*, and the first to end counts. The replicas use only the attempt that
+same work. They are *rivals*, and the first to end counts. The servers use only the attempt that
 they are told to accept, so it does not matter what the loser has sent them.
 """
 
@@ -19,7 +19,7 @@ from coordinator.core.steps import skips
 from coordinator.core.steps.rounds import Held, RunningShard, Work
 from coordinator.core.timers import NO_TIMER
 from workers.wire.protocol.base import Failure, Message
-from workers.wire.protocol.worker import REPLICATED, BatchResult, Reading, StepRank, Taken
+from workers.wire.protocol.worker import REPLICATED, BatchResult, Reading, Rerun, StepRank, Taken
 
 _FROM_DATASET = (
     "It was not skipped, since the dataset has raised and cannot be read on. Catch the error in "
@@ -39,6 +39,8 @@ class Lane(Hashable, Protocol):
 
 class Watcher(Protocol):
     """What follows micro-batches while they run."""
+
+    maps_weights: bool
 
     def add(self, batch: "MicroBatch") -> None: ...
     def remove(self, batch: "MicroBatch", seconds: float | None = None) -> None: ...
@@ -72,6 +74,7 @@ class MicroBatch(AnyWorker):
         self._result: BatchResult | None = None
         self._taken: dict[int, Reading | None] = {}  # What the attempt has said of each dataset.
         self._hosts_lost_before = 0
+        self._was_overlapped = False
         if before is not None:
             closure.attempt, closure.crashes = before.attempt + 1, before.crashes
             closure.excused, closure.hosts_lost = before.excused, before.hosts_lost
@@ -94,11 +97,12 @@ class MicroBatch(AnyWorker):
 
     def send(self, worker: Worker) -> None:
         _, round, place, shard, leases = self.work
+        if place is not None:
+            place = msgspec.structs.replace(place, goal=0, streams=False)
+            place.maps_weights = self._running.maps_weights and not self._was_overlapped
         if place is not None and round.shares is not None:
-            if not self.is_backup:
-                round.shares.give(place.rank, worker.id)
-            goal = 1 if self.is_backup else round.shares.goal(place.rank)
-            place = msgspec.structs.replace(place, goal=goal)
+            place.streams = self.is_backup or round.shares.start(place.rank, worker.id)
+            place.goal = 1 if self.is_backup else round.shares.goal(place.rank)
         self._taken, self._hosts_lost_before = {}, self.closure.hosts_lost
         message = self._batches.send(worker, self.closure)
         message.role, message.leases, message.seed = place, leases, self._waiting.seed
@@ -115,7 +119,18 @@ class MicroBatch(AnyWorker):
 
     def accepts(self, result: BatchResult) -> bool:
         self._result = result
+        self._was_overlapped |= result.rerun == Rerun.OVERLAPPED
+        if result.rerun == Rerun.FAULTED:
+            self.note_write_fault()
         return True
+
+    def note_write_fault(self) -> None:
+        if self._running.maps_weights:
+            self._running.maps_weights = False
+            self._scheduler.effects.warn(
+                f"{self.closure.name!r} seems to write to a parameter. From now on each of this "
+                "loop's blocks gets a copy of the weights, which takes time and memory."
+            )
 
     def ran_out_of_data(self, closure: Closure, failure: Failure | None) -> None:
         if failure is None:  # It keeps its contributions, and gives no value.
@@ -221,4 +236,4 @@ class MicroBatch(AnyWorker):
             round.positions[shard.index] = end
         if REPLICATED in result.contributed_to:
             round.held[place.rank] = Held(result.holder, place, leases, start, end)
-            round.unaccepted.append(place.rank)
+        round.unaccepted[place.rank] = result.contributed_to

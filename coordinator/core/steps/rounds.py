@@ -57,7 +57,8 @@ class Round:
     positions: dict[int, Positions] = field(default_factory=dict)
     turn: int | None = None
     held: dict[int, Held] = field(default_factory=dict)  # The keys are ranks.
-    unaccepted: list[int] = field(default_factory=list)  # Their holders have yet to be told.
+    # The ranks whose servers have yet to be told which attempt counts, each with those servers.
+    unaccepted: dict[int, list[int]] = field(default_factory=dict)
     # Whether a rank that ran again has taken other records, or a skip is in doubt.
     is_misplanned: bool = False
     shares: Shares | None = None  # It has them if several replicas are to add it up.

@@ -20,6 +20,7 @@ class Running:
         self.paces = Paces()
         self.by_worker: dict[int, MicroBatch] = {}
         self.uses_replicas = uses_replicas  # It is a guess until a step has shown it.
+        self.maps_weights = True  # Until a micro-batch seems to have written to them.
         self._backups = backups
         self._effects, self._timers = scheduler.effects, scheduler.timers
         self._fleet, self._queue = scheduler.fleet, scheduler.queue

@@ -28,10 +28,18 @@ class Shares:
         planned = [team for width, team in spans for _ in range(width)]
         self.workers = [turns[team].pop() for team in planned]
         self._teams: list[int | None] = [*planned]
+        self._started: set[int] = set()
 
     def give(self, rank: int, worker: int) -> None:
         """The rank goes to this worker, whether or not that was the plan."""
         self._teams[rank] = self._team_of.get(worker)
+
+    def start(self, rank: int, worker: int) -> bool:
+        """Returns whether it is the worker's last for that goal, and so worth streaming."""
+        self.give(rank, worker)
+        self._started.add(rank)
+        ranks = Span.around(rank, self.goal(rank)).within(len(self.workers))
+        return all(each in self._started or self.workers[each] != worker for each in ranks)
 
     def goal(self, rank: int) -> int:
         """The width of the widest span around the rank that goes to one team."""

@@ -1,7 +1,7 @@
 """Which failed micro-batches a loop leaves out of their steps, and when that has become too many.
 
-A skipped micro-batch uses up its records and contributes nothing. If that is in doubt, because a
-server has its contribution after all or its host went silent, the whole step is run again.
+A skipped micro-batch uses up its records and contributes nothing. If that is in doubt, because its
+host went silent, the whole step is run again.
 """
 
 from coordinator.core.steps.rounds import Round
@@ -47,7 +47,7 @@ class Skips:
         self._doubts += bool(round.skipped)
         if self._doubts < MAX_DOUBTS or not round.skipped:
             return None
-        note = f"It was not skipped, since in {MAX_DOUBTS} tries it had contributed already."
+        note = f"It was not skipped, since in {MAX_DOUBTS} tries its host was lost meanwhile."
         return noted(round.skipped[min(round.skipped)], note)
 
     def count(self, round: Round) -> None:

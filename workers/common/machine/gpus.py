@@ -1,8 +1,10 @@
 """Which GPUs a process gets, and whether it can still use them. CUDA is never started here."""
 
+import functools
 import glob
 import math
 import os
+import subprocess
 import sys
 from collections.abc import Mapping
 from itertools import takewhile
@@ -10,20 +12,23 @@ from itertools import takewhile
 from workers.common.errors import WorkerStartError
 
 _CUDA, _HIP, _ROCR = (f"{layer}_VISIBLE_DEVICES" for layer in ("CUDA", "HIP", "ROCR"))
-_before_hiding: dict[str, str | None] = {}
+_OTHER_DRIVERS = "/dev/kfd", "/dev/dxg"  # These are ROCm's, and that of WSL2.
+COUNT_SECONDS = 60.0
+
+are_for_workers = False  # If so, a tensor that is sent to this process lands on its CPU.
 
 
 def assign(env: Mapping[str, str], per_worker: float, local_rank: int) -> dict[str, str]:
     """The environment for the host's `local_rank`-th worker. Fractions share a device."""
     variables, devices = _visible(env)
-    count = math.ceil(per_worker)
-    first = local_rank // _sharers(per_worker) * count
-    if first + count > len(devices):
+    each = math.ceil(per_worker)
+    first = local_rank // _sharers(per_worker) * each
+    if first + each > len(devices):
         raise WorkerStartError(
-            f"{local_rank + 1} worker(s) with gpus_per_worker={per_worker:g} need {first + count} "
+            f"{local_rank + 1} worker(s) with gpus_per_worker={per_worker:g} need {first + each} "
             f"GPU(s), and this host has {len(devices)}. Use fewer workers, or a smaller fraction."
         )
-    assigned = dict.fromkeys(variables, ",".join(devices[first : first + count]))
+    assigned = dict.fromkeys(variables, ",".join(devices[first : first + each]))
     if 0 < per_worker < 1 and "XLA_PYTHON_CLIENT_PREALLOCATE" not in env:
         # Otherwise JAX takes most of the GPU's memory.
         assigned["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -48,20 +53,29 @@ def hidden(env: Mapping[str, str]) -> dict[str, str]:
     return dict.fromkeys([_CUDA, _HIP] if _HIP in env else [_CUDA], "")
 
 
-def hide() -> None:
-    """Hide every GPU from this process, until `reveal`."""
-    _before_hiding.update({name: os.environ.get(name) for name in hidden(os.environ)})
-    os.environ.update(hidden(os.environ))
+def leave_to_workers() -> None:
+    """For a server, which uses a GPU only for a model that is hosted there.
+
+    Hiding the GPUs would be for good, since a process looks for them only once. But JAX and
+    TensorFlow must be kept from taking most of a GPU's memory, as they do by default.
+    """
+    global are_for_workers
+    are_for_workers = True
+    os.environ.update(JAX_PLATFORMS="cpu", TF_FORCE_GPU_ALLOW_GROWTH="true")
+    if (jax := sys.modules.get("jax")) is not None:
+        jax.config.update("jax_platforms", "cpu")
 
 
-def reveal() -> None:
-    """This has no effect on a driver that has already looked for its GPUs."""
-    while _before_hiding:
-        name, value = _before_hiding.popitem()
-        if value is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = value
+@functools.cache
+def count() -> int:
+    """Only NVIDIA's Linux driver has a file for each GPU. Otherwise PyTorch is asked, apart."""
+    if (found := _nvidia()) or not any(map(os.path.exists, _OTHER_DRIVERS)):
+        return len(found)
+    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    try:
+        return int(subprocess.run(command, capture_output=True, timeout=COUNT_SECONDS).stdout)
+    except (subprocess.TimeoutExpired, ValueError):
+        return 0
 
 
 def identify(env: Mapping[str, str]) -> str:
@@ -84,7 +98,7 @@ def _visible(env: Mapping[str, str]) -> tuple[list[str], list[str]]:
         return variables, _listed(env[variables[0]])
     if _ROCR in env:  # ROCR filters first, and HIP numbers the remaining devices from 0.
         return [_HIP], [str(index) for index, _ in enumerate(_listed(env[_ROCR]))]
-    return [_CUDA], [str(index) for index, _ in enumerate(_nvidia())]
+    return [_CUDA], [*map(str, range(count()))]
 
 
 def _listed(text: str) -> list[str]:

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar, overload, runtim
 
 F = TypeVar("F")
 
+STRIPES = 16  # After each write, replicas compare one of this many parts of a large array.
+
 _MARK = "__coordinator_access__"
 
 
@@ -92,8 +94,29 @@ class Remarking(Protocol):
 class Comparable(Protocol):
     """One of our own hosted classes, whose `state_dict` may differ between replicas that agree."""
 
-    def __compared__(self) -> object:
-        """What must be the same on every replica."""
+    def __compared__(self, stripe: int | None) -> object:
+        """What must be the same on every replica. Of large arrays it may cover only one stripe."""
+
+
+@runtime_checkable
+class Rehearsing(Protocol):
+    """One of our own hosted classes, whose device may have no room for a second object."""
+
+    def __rehearsal__(self) -> Any:
+        """An object for a restore to be tried on, or None if an ordinary new one will do.
+
+        Its `__perform__` then loads the same into this one.
+        """
+
+
+class Sharing(NamedTuple):
+    """What one of our own hosted methods returns to share memory. The worker gets the same.
+
+    A descriptor that could not reach the worker is None.
+    """
+
+    value: Any
+    descriptors: Sequence[Any]
 
 
 class Noted(NamedTuple):

@@ -33,7 +33,10 @@ class ArrayShard:
 
     @accumulated(op="sum")
     def assign_add(self, delta: Any) -> None:
-        self.value += delta
+        import numpy
+
+        # Each delta was checked, but their sum may be of a wider kind, as a sum of bools is.
+        numpy.add(self.value, delta, out=self.value, casting="unsafe")
 
     @accumulated(op="sum")
     def scatter_add(self, updates: Gathered) -> None:

@@ -37,7 +37,8 @@ def capture(
     """The files that hold `obj`'s state, sharing no memory. `as_built` is its first `outline`."""
     try:
         layout, state = layout_and_state(obj, is_whole)
-        writer = ArrayWriter(arrays_by_path(state, obj))
+        # Our own classes load from the host's memory, and so need no second state on a device.
+        writer = ArrayWriter(arrays_by_path(state, obj), not isinstance(obj, Resharding))
         if (flat := describe_flat(state, writer)) is not None:
             description = json.dumps({"layout": layout, "as_built": as_built, **flat})
             if 2 * len(description) < writer.room:  # It goes in the header, escaped.

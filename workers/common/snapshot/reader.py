@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from workers.common.errors import CheckpointError
+from workers.common.machine import gpus
 from workers.common.machine.files import FileInPieces
 from workers.common.snapshot.writer import Reference
 from workers.common.values.arrays import bytes_of, library_of
@@ -64,7 +65,10 @@ class ArrayReader:
             device = torch.device(reference["device"])
             if library_of(self.constructed.get(key)) == "torch":
                 device = self.constructed[key].device
-            elif (device.index or 0) >= torch.get_device_module(device).device_count():
+            elif (
+                gpus.are_for_workers
+                or (device.index or 0) >= torch.get_device_module(device).device_count()
+            ):
                 device = "cpu"
             whole = self._fill(torch.empty(entry["shape"], dtype=dtype, device="cpu"), entry)
             if order := reference.get("order"):

@@ -72,7 +72,8 @@ class _Extent(NamedTuple):
 class ArrayWriter:
     """Collects the arrays for the safetensors file, each piece of memory once."""
 
-    def __init__(self, arrays: dict[str, Any]) -> None:
+    def __init__(self, arrays: dict[str, Any], keeps_devices: bool = True) -> None:
+        self._keeps_devices = keeps_devices
         self.stored: dict[str, Any] = {}
         self.room = HEADER_BYTES
         self._keys: dict[_Extent, str] = {}
@@ -107,7 +108,7 @@ class ArrayWriter:
                 )
         reference["dtype"] = dtype_of(value)
         if library == "torch":
-            reference["device"] = str(value.device)
+            reference["device"] = str(value.device) if self._keeps_devices else "cpu"
             reference["requires_grad"] = value.requires_grad
             reference["parameter"] = type(value).__name__ == "Parameter"
         elif library == "jax":
@@ -134,7 +135,7 @@ class ArrayWriter:
         data = file[8 + len(header) :]
         for (_, array), (start, end) in zip(arrays, pairwise(ends), strict=True):
             if end > start:
-                copy(data[start:end], bytes_of(dense := _dense(array)), keep_alive=dense)
+                _write(data[start:end], array)
         return file
 
     def _store(self, array: Any, extent: _Extent) -> str:
@@ -156,8 +157,14 @@ def _contiguous(array: Any) -> bool:
     return library_of(array) == "numpy" and bool(array.flags.c_contiguous)
 
 
-def _dense(array: Any) -> Any:
-    """The array in C order in this process's memory, copied only if need be."""
-    if library_of(array) == "torch":
-        return array.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return sys.modules["numpy"].asarray(array, order="C")
+def _write(target: memoryview, array: Any) -> None:
+    """In C order. A tensor goes from its device straight into the file."""
+    if library_of(array) != "torch":
+        dense = sys.modules["numpy"].asarray(array, order="C")
+    elif not array.is_cpu:
+        room = sys.modules["torch"].frombuffer(target, dtype=array.dtype)
+        room.view(array.shape).copy_(array.detach())
+        return
+    else:
+        dense = array.detach().resolve_conj().resolve_neg().contiguous()
+    copy(target, bytes_of(dense), keep_alive=dense)

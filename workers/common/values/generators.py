@@ -31,14 +31,29 @@ def _numpy_state(module: Any) -> object:
     return state
 
 
+def seed_torch(torch: Any, number: int) -> None:
+    torch.default_generator.manual_seed(number)  # Seeding every kind of device is far slower.
+    if torch.backends.cuda.is_built():
+        torch.cuda.manual_seed_all(number)  # If CUDA has not started, this waits until it does.
+
+
+def _torch_state(torch: Any) -> object:
+    has_started = torch.cuda.is_initialized()
+    return torch.get_rng_state(), torch.cuda.get_rng_state_all() if has_started else None
+
+
+def _set_torch_state(torch: Any, state: Any) -> None:
+    torch.set_rng_state(state[0])
+    if state[1] is not None:
+        torch.cuda.set_rng_state_all(state[1])
+    elif torch.backends.cuda.is_built():  # Nothing had been drawn there since the last seed.
+        torch.cuda.manual_seed_all(torch.initial_seed())
+
+
 _LIBRARIES = {
     "random": _Library(lambda m, n: m.seed(n), lambda m: m.getstate(), lambda m, s: m.setstate(s)),
     "numpy.random": _Library(lambda m, n: m.seed(n), _numpy_state, lambda m, s: m.set_state(s)),
-    "torch": _Library(
-        lambda m, n: m.default_generator.manual_seed(n),
-        lambda m: m.get_rng_state(),
-        lambda m, s: m.set_rng_state(s),
-    ),
+    "torch": _Library(seed_torch, _torch_state, _set_torch_state),
 }
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from workers.common.errors import SerializationError
 from workers.wire.memory.blocks import Block
+from workers.wire.memory.segments import Descriptor
 
 MAX_MESSAGE_BYTES = 256 * 2**30  # A model of 100 billion parameters in bfloat16 fits.
 
@@ -67,6 +68,7 @@ class Reply(Message):
     digests: dict[int, int] = {}  # From a replica: of each object that an entry has changed.
     kernels: str | None = None  # From a replica: the kind of CPU kernels that PyTorch uses there.
     unreachable: str | None = None  # The address of a server that this one has tried in vain.
+    descriptors: list[Descriptor | None] = []  # Over a network, each arrives as None.
 
 
 class Forget(Message):

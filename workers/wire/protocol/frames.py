@@ -60,8 +60,8 @@ class FrameWriter:
 
     def _attach(self, attachment: Block | Descriptor) -> object:
         if isinstance(attachment, Descriptor):
-            self._fds.append(attachment.fd)
-            return 0
+            self._fds += [attachment.fd] * self._passes_descriptors
+            return 0 if self._passes_descriptors else None
         if self._passes_descriptors and attachment.segment is not None:
             self._fds.append(attachment.segment.lend())
             return attachment.size, True

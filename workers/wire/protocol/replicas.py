@@ -1,8 +1,11 @@
 """The messages that keep replicas equal, and that copy a server's objects to another server."""
 
+from msgspec import Struct
+
+from workers.wire.memory.blocks import Block
 from workers.wire.protocol.base import Message, Payload, Request
 from workers.wire.protocol.server import Commit, Create, Drop, Invoke
-from workers.wire.protocol.steps import ApplyStep
+from workers.wire.protocol.steps import ApplyStep, Form, Target
 
 Change = Create | Drop | Invoke | ApplyStep | Commit
 
@@ -18,14 +21,6 @@ class Entry(Request):
     # Other replicas may still fetch the totals of steps from this entry on.
     keep_from: int | None = None
     source: str | None = None  # For a step that this replica has missed: where its totals are.
-
-
-class Accept(Request):
-    """This attempt of a micro-batch has succeeded, so its contributions are the ones that count."""
-
-    round: int
-    worker: int
-    closure: int
 
 
 class Forfeit(Request):
@@ -84,17 +79,54 @@ class Fetch(Request):
 
 
 class Follow(Request):
-    """Send me each `Note` for my place in this roster, from the one numbered `start` on."""
+    """Send me what is posted for my place in this roster, from the one numbered `start` on."""
 
     roster: int
     place: int
+    lane: int  # The thread that serves this connection, at both ends.
     start: int
 
 
-class Note(Message):
+class Chunk(Struct, array_like=True, frozen=True):
+    """One member's part of a bucket. The message's sender or its receiver is that member."""
+
+    target: Target
+    form: Form
+    bucket: int
+
+
+class Scattered(Struct, array_like=True, tag=True):
+    """A chunk of one span's sum, for the member that reduces it."""
+
+    chunk: Chunk
+    tag: int
+    data: Block
+    ranks: int
+    first: int
+    width: int
+
+
+class Reduced(Struct, array_like=True, tag=True):
+    """A chunk of the total, for every member."""
+
+    chunk: Chunk
+    tag: int
+    data: Block
+
+
+class Summary(Struct, array_like=True, tag=True):
+    """All that the sender has accepted, with only an outline of each flat."""
+
+    nodes: Payload
+
+
+Traffic = Scattered | Reduced | Summary
+
+
+class Posted(Message):
     """One member's message to another in the exchange of a round."""
 
     number: int  # That of the `Follow`.
     sequence: int
     round: int
-    value: Payload
+    traffic: Traffic

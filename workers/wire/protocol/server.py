@@ -115,7 +115,6 @@ class Fence(Message):
     banned: list[int]
     is_greeting: bool = False  # Whether it is the first message on its connection.
     patience: float = 0.0  # For this long the server tries to reach another one.
-    is_replica: bool = False
 
 
 class Settled(Message):

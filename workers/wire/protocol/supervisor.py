@@ -147,6 +147,7 @@ class Exited(Message):
     cause: str
     evicted: bool
     stderr_tail: str
+    is_write_fault: bool = False  # Whether it had a memory fault while it had weights mapped.
 
 
 class Timing(Message):

@@ -99,6 +99,8 @@ class StepRank(Struct, array_like=True, tag=True):
     # The width of the span around this rank that its holder is meant to get. With 0 there is no
     # exchange between replicas to begin early.
     goal: int = 0
+    streams: bool = False  # Whether it is the last that its worker has to do for that goal.
+    maps_weights: bool = False  # Whether its blocks may compute on the server's own weights.
     may_be_skipped: bool = False
 
 
@@ -144,6 +146,15 @@ class Ending(IntEnum):
     END_OF_DATA = 3
 
 
+class Rerun(IntEnum):
+    """Why a micro-batch must run again, through no fault of its own."""
+
+    NO = 0
+    RELAXED = 1  # An operation had no deterministic kernel, and the worker now allows that.
+    OVERLAPPED = 2  # The weights that it had mapped were changed meanwhile.
+    FAULTED = 3  # It had mapped weights when its GPU faulted, so it may have written to them.
+
+
 class Reading(Struct, array_like=True):
     """What a closure did with one lease."""
 
@@ -167,6 +178,7 @@ class BatchResult(Message):
     contributed_to: list[int] = []  # The indexes of the servers that a micro-batch has written to.
     has_written: bool = False  # Whether a closure has made an ordinary write to a hosted object.
     holder: int = 0  # The id of the replica that a micro-batch has left contributions with.
+    rerun: Rerun = Rerun.NO
 
 
 class Taken(Message):

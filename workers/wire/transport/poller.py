@@ -5,6 +5,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import cast
 
 from workers.wire.protocol.base import Message
@@ -47,6 +48,12 @@ class Connection:
             self.is_open = False
             self._selector.unregister(self.link.socket)
             self.link.close()
+
+    def detach(self) -> Link:
+        """Give up the link, for another poller to serve. Call it between two reads."""
+        self.is_open = False
+        self._selector.unregister(self.link.socket)
+        return self.link
 
     def _serve(self) -> None:
         if self.is_open and self._events & _WRITE:
@@ -108,6 +115,9 @@ class Poller:
         """Have the serving thread run `job`. Safe from any thread, and from a finalizer."""
         self._pending.append(job)
         self.wake()
+
+    def call_soon_with(self, job: Callable[..., object], *arguments: object) -> None:
+        self.call_soon(partial(job, *arguments))
 
     def wake(self) -> None:
         with suppress(OSError):  # If the socket is full, a wake-up is already on its way.

@@ -1,18 +1,16 @@
-"""What needs a GPU. `make test-gpu` runs these, and they skip without one."""
+"""What no stand-in can show. These skip without a GPU."""
 
 import os
 
 import pytest
+import torch
 
 import coordinator
+import coordinator.torch
+from tests.gpu import jobs
 from tests.replicas.test_real import replace_first_hosts
 from tests.support import die_once
-
-torch = pytest.importorskip("torch")
-
-import coordinator.torch  # noqa: E402
-from coordinator.torch.devices import to_device, to_host  # noqa: E402
-from tests.torch import test_devices  # noqa: E402
+from tests.torch import test_devices
 
 pytestmark = [
     pytest.mark.slow,
@@ -34,11 +32,6 @@ class Net(torch.nn.Module):
         return self.head(self.attention(self.convolution(self.embedding(tokens).mT).mT))
 
 
-def be_deterministic(worker):
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = False
-
-
 def micro_batch(model, deadly):
     me = coordinator.current()
     x = torch.tensor(me.rng.integers(32, size=(16, 256)), device="cuda")
@@ -53,8 +46,7 @@ def micro_batch(model, deadly):
 
 def test_steps_in_bfloat16_learn_and_a_kill_changes_no_bit(start):
     def train(workers, deadly):
-        env = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-        c = start(workers, seed=0, threads_per_worker=1, setup=be_deterministic, env=env)
+        c = start(workers, seed=0, threads_per_worker=1, gpus_per_worker=0.5)
         model = coordinator.torch.host(
             c, Net, lambda net: torch.optim.AdamW(net.parameters(), 0.01), device="cuda"
         )
@@ -83,13 +75,35 @@ def test_replicas_on_a_gpu_outlive_their_first_hosts(start, cluster, host, tmp_p
     torch.testing.assert_close(train(c, "many", run, replicated=True), expected, rtol=0, atol=0)
 
 
-def test_transfers_go_through_pinned_memory_and_are_complete(c):
-    def there_and_back():
-        sent = torch.arange(1 << 24, dtype=torch.float32)
-        back = to_host({"doubled": to_device(sent, torch.device("cuda")) * 2})["doubled"]
-        return back.is_pinned(), back.equal(sent * 2)
+def test_a_trainer_ends_with_the_same_weights_twice(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from coordinator.transformers import Trainer
 
-    assert c.schedule(there_and_back).fetch() == (True, True)
+    def weights(folder):
+        transformers.set_seed(0)
+        config = transformers.GPT2Config(n_layer=2, n_embd=128, n_head=2, vocab_size=64)
+        data = [{"input_ids": each, "labels": each} for each in torch.randint(64, (32, 512))]
+        args = transformers.TrainingArguments(folder, max_steps=4, bf16=True, save_strategy="no")
+        Trainer(model := transformers.GPT2LMHeadModel(config), args, train_dataset=data).train()
+        return model.state_dict()
+
+    jobs.assert_equal(weights(tmp_path / "first"), weights(tmp_path / "second"))
+
+
+def test_cuda_graphs_are_recorded_once(c):
+    def build():
+        (net := jobs.make_net()).register_buffer("mask", torch.ones(jobs.WIDTH), persistent=False)
+        net.register_forward_hook(lambda net, _, output: output * net.mask)
+        net.compile(mode="reduce-overhead")
+        return net
+
+    def recorded(_):
+        from torch._inductor.cudagraph_trees import get_manager
+
+        return sum(map(len, get_manager(0).roots.values()))
+
+    counts = jobs.train(c, jobs.host(c, build), 8, look=recorded)
+    assert counts[-1] == counts[3] > 0
 
 
 def test_a_cuda_tensor_goes_to_a_closure_and_comes_back(c):

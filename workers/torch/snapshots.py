@@ -20,8 +20,8 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from coordinator.torch.tensors import are_equal, is_plain, is_unwritten, lazy_clone
 from workers.common.remote.handles import Handle
+from workers.torch.tensors import checksums, is_like, is_plain
 
 Path = tuple[Any, ...]  # The keys that lead from the module to a value.
 Edits = dict[Path, Any]
@@ -31,6 +31,7 @@ ABSENT = ...  # It stands for a missing key, and a checkpoint can hold it.
 _CONTAINERS = dict, list, set, deque
 _DATA = (int, float, complex, str, bytes, Enum, range, torch.dtype, torch.device, numpy.generic)
 _NOT_THE_MODULES = Tensor, Enum, Handle, logging.Logger
+_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _HIDDEN = "_modules", "_parameters", "_buffers"
 
 
@@ -38,6 +39,7 @@ class Change(NamedTuple):
     path: Path
     old: Any
     new: Any
+    is_in_place: bool = False  # If so, `new` is the same tensor, and `old` is what that was.
 
     @property
     def name(self) -> str:
@@ -81,20 +83,33 @@ class Contents:
 
 
 class Snapshot:
-    """It keeps the elements of every tensor, apart from those whose ids are in `without_values`."""
+    """It keeps the elements of every tensor, apart from those whose ids are in `without_values`.
 
-    def __init__(self, contents: Contents, without_values: Iterable[int] = ()) -> None:
+    It pays no heed at all to the tensors whose ids are in `ignored`.
+    """
+
+    def __init__(
+        self, contents: Contents, without_values: Iterable[int] = (), ignored: Iterable[int] = ()
+    ) -> None:
         self._contents = contents
         self._copies = [_shallow(each) if each else () for each in contents.containers]
         self._items = gc.get_referents(*contents.containers)
-        skipped = set(without_values)
-        self._tensors = {
-            path: _KeptTensor(each, has_values=id(each) not in skipped)
-            for path, each in contents.tensors.items()
-        }
+        skipped, unseen = set(without_values), set(ignored)
+        seen = {path: each for path, each in contents.tensors.items() if id(each) not in unseen}
+        self._paths, self._tensors = [*seen], [*seen.values()]
+        self._aliases = [each.detach() for each in self._tensors]
+        self._addresses = [*map(Tensor.data_ptr, self._tensors)]
+        self._hooks = [[dict(each or ()) for each in _hooks(it)] for it in self._tensors]
+        self._had_hooks = any(map(any, self._hooks))
+        kept = (at for at, each in enumerate(self._tensors) if id(each) not in skipped)
+        self._values = {at: self._aliases[at].clone() for at in kept}
+        self._checksums = checksums([*self._values.values()])
+
+    def aliases(self) -> list[Tensor]:
+        """The memory of the tensors whose elements it does not keep."""
+        return [each for at, each in enumerate(self._aliases) if at not in self._values]
 
     def changes(self) -> list[Change]:
-        """A tensor that has changed in place is `new`, and what it was is `old`."""
         found = []
         for path, container, old in self._changed_containers():
             if not isinstance(container, dict):
@@ -104,60 +119,61 @@ class Snapshot:
                 was, now = (old or {}).get(key, ABSENT), container.get(key, ABSENT)
                 if was is not now:
                     found.append(Change((*path, key), was, now))
-        for path, kept in self._tensors.items():
-            if kept.has_moved() or kept.is_written():
-                old = kept.alias if kept.values is None else kept.values
-                found.append(Change(path, old, kept.tensor))
-            if kept.has_other_hooks():
-                found.append(Change((*path, "hooks"), ABSENT, _hooks(kept.tensor)))
+        for at in sorted({*self._moved(), *self._written()}):
+            old = self._values.get(at, self._aliases[at])
+            found.append(Change(self._paths[at], old, self._tensors[at], is_in_place=True))
+        for at in self._with_other_hooks():
+            found.append(Change((*self._paths[at], "hooks"), ABSENT, _hooks(self._tensors[at])))
         return found
 
     def restore(self) -> None:
         for _, container, old in self._changed_containers():
             container.clear()
             (container.update if isinstance(container, dict | set) else container.extend)(old)
-        for kept in self._tensors.values():
-            kept.restore()
-
-    def _changed_containers(self) -> Iterator[tuple[Path, Any, Any]]:
-        # This gathers every item of every container in one call, which is what makes it cheap.
-        if _are_identical(gc.get_referents(*self._contents.containers), self._items):
-            return
-        rows = zip(self._contents.paths, self._contents.containers, self._copies, strict=True)
-        for path, container, old in rows:
-            if (container or old) and not _are_identical(_items(container), _items(old)):
-                yield path, container, old
-
-
-class _KeptTensor:
-    def __init__(self, tensor: Tensor, has_values: bool) -> None:
-        self.tensor = tensor
-        self.values = lazy_clone(tensor) if has_values else None
-        self.alias = tensor.detach()
-        self._hooks = [dict(each or ()) for each in _hooks(tensor)]
-
-    def has_moved(self) -> bool:
-        """Whether its `data` has been replaced, as by a cast."""
-        return self.tensor.device != self.alias.device or not self.tensor.is_set_to(self.alias)
-
-    def is_written(self) -> bool:
-        if self.values is None or is_unwritten(self.alias):
-            return False
-        return not are_equal(self.alias, self.values)
-
-    def has_other_hooks(self) -> bool:
-        return [each or {} for each in _hooks(self.tensor)] != self._hooks
-
-    def restore(self) -> None:
-        if self.has_moved():
-            self.tensor.grad, self.tensor.data = None, self.alias
-        if self.values is not None and self.is_written():
-            self.alias.copy_(self.values)
-        if self.has_other_hooks():
-            for hooks, old in zip(_hooks(self.tensor), self._hooks, strict=True):
+        for at in self._moved():
+            self._tensors[at].grad, self._tensors[at].data = None, self._aliases[at]
+        for at in self._written():
+            self._aliases[at].copy_(self._values[at])
+        for at in self._with_other_hooks():
+            for hooks, old in zip(_hooks(self._tensors[at]), self._hooks[at], strict=True):
                 if hooks is not None:
                     hooks.clear()
                     hooks.update(old)
+
+    def follow_moves(self) -> None:
+        """Take the tensors' present memory for the right one."""
+        self._aliases = [each.detach() for each in self._tensors]
+        self._addresses = [*map(Tensor.data_ptr, self._tensors)]
+
+    def _changed_containers(self) -> Iterator[tuple[Path, Any, Any]]:
+        # This gathers every item of every container in one call, which is what makes it cheap.
+        if _are_identical(items := gc.get_referents(*self._contents.containers), self._items):
+            return
+        rows = zip(self._contents.paths, self._contents.containers, self._copies, strict=True)
+        changed = [
+            it for it in rows if (it[1] or it[2]) and not _are_identical(*map(_items, it[1:]))
+        ]
+        self._items = self._items if changed else items  # A dict may have been rebuilt as it was.
+        yield from changed
+
+    def _moved(self) -> list[int]:
+        """Those whose `data` has been replaced, as by a cast."""
+        tensors, aliases = self._tensors, self._aliases
+        is_there = [*map(Tensor.data_ptr, tensors)] == self._addresses
+        if is_there and all(map(Tensor.is_set_to, tensors, aliases)):
+            return []
+        pairs = enumerate(zip(tensors, aliases, strict=True))
+        return [at for at, (it, old) in pairs if it.device != old.device or not it.is_set_to(old)]
+
+    def _written(self) -> list[int]:
+        now = checksums([self._aliases[at] for at in self._values])
+        return [at for at, a, b in zip(self._values, now, self._checksums, strict=True) if a != b]
+
+    def _with_other_hooks(self) -> list[int]:
+        if not (self._had_hooks or any(map(any, map(_hooks, self._tensors)))):
+            return []
+        now = ([each or {} for each in _hooks(it)] for it in self._tensors)
+        return [at for at, hooks in enumerate(now) if hooks != self._hooks[at]]
 
 
 def is_data(value: object) -> bool:
@@ -179,28 +195,30 @@ def add_edit(edits: Edits, change: Change) -> None:
         edits[path] = change.new
 
 
-def apply_edits(module: nn.Module, edits: Edits, device: torch.device) -> None:
-    for (*way, key), value in edits.items():
+def apply_edits(module: nn.Module, edits: Edits, device: torch.device, made: Edits) -> None:
+    """`made` has the copies from the last time. Tensors keep their addresses, for CUDA graphs."""
+    for path, value in edits.items():
+        *way, key = path
         container: Any = vars(module)
         for step in way:
             container = container[step]
             container = container if isinstance(container, _CONTAINERS) else vars(container)
         if value is ABSENT:
-            container.pop(key, None)
-        elif way[-1:] == ["_buffers"] and value is not None:
-            container[key] = value.to(device, copy=True)
+            made[path] = container.pop(key, None)
+        elif type(value) is not Tensor:
+            made[path] = container[key] = copy.deepcopy(value)
+        elif is_like(made.get(path), value):
+            container[key] = made[path].copy_(value)
         else:
-            container[key] = copy.deepcopy(value)
+            old = container.get(key) if isinstance(container, dict) else container[key]
+            where = device if way[-1:] == ["_buffers"] else getattr(old, "device", value.device)
+            made[path] = container[key] = value.to(where, copy=True)
 
 
 def _is_helper(value: object) -> bool:
     has_attributes = isinstance(getattr(value, "__dict__", None), dict)
     is_code = callable(value) or isinstance(value, type(gc))
     return has_attributes and not (is_code or isinstance(value, _NOT_THE_MODULES))
-
-
-def _hooks(tensor: Tensor) -> list[Any]:
-    return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]  # noqa: SLF001
 
 
 def _shallow(container: Any) -> Any:

@@ -10,19 +10,21 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from coordinator.torch.shard import ELSEWHERE, ModelShard
-from coordinator.torch.snapshots import apply_edits
-from coordinator.torch.tensors import digest
 from workers.common.errors import CheckpointError
 from workers.common.snapshot.paths import check_fit
+from workers.torch.server.shard import ELSEWHERE, ModelShard
+from workers.torch.snapshots import apply_edits
+from workers.torch.tensors import digest
 
 _OF_OPTIMIZERS = "optimizer", "scheduler", "optimizer_attributes", "settings", "scheduler_steps"
 
 
 def state_of(shard: ModelShard) -> dict[str, Any]:
     layout = shard.layout
-    is_as_built = shard.frozen.by_name.items() & shard.as_built.items()
-    unsaved = {} if shard.recipe.save_frozen else dict(is_as_built)
+    now = shard.frozen_checksums(shard.as_built)
+    unsaved = {
+        name: its for name, (checksum, its) in shard.as_built.items() if now.get(name) == checksum
+    }
     module = shard.state_dict()
     for key, value in list(module.items()):
         if value is ELSEWHERE or layout.keys.get(key) in unsaved:
@@ -48,16 +50,17 @@ def load(shard: ModelShard, state: dict[str, Any]) -> None:
     _put_in_our_order(shard, state)
     unsaved = {name: each for name, each in state.get("unsaved", {}).items() if name in shard.own}
     for name, saved_digest in unsaved.items():
-        if (shard.frozen.by_name.get(name) or digest(shard.own[name])) != saved_digest:
+        if digest(shard.own[name]) != saved_digest:
             raise CheckpointError(
                 f"the frozen parameter {name!r} was not saved, and the module now has another "
                 "value for it. Build the module as the saving run did, with the same `seed`."
             )
+    shard.begin_write()
     shard.edits |= dict(state.get("edits", ()))
-    apply_edits(shard.module, shard.edits, shard.recipe.device)
+    apply_edits(shard.module, shard.edits, shard.recipe.device, {})
     # A buffer may have grown, or have been None when the module was built.
     for name, form in state.get("resized", {}).items() if shard.index == 0 else ():
-        shard.layout.buffers.slots[name].set(
+        shard.layout.buffers.places[name].set(
             form and torch.empty(form[0], dtype=form[1]), shard.recipe.device
         )
     weights = copy.copy(state["module"])

@@ -8,16 +8,19 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from coordinator.torch import recipes, settings
-from coordinator.torch.devices import moved
-from coordinator.torch.recipes import Recipe
-from coordinator.torch.settings import Difference
-from coordinator.torch.snapshots import is_data
+from workers.torch import recipes
+from workers.torch.recipes import Recipe
+from workers.torch.server import settings
+from workers.torch.server.settings import Difference
+from workers.torch.snapshots import is_data
+from workers.torch.tensors import moved
 
 
 class ScheduledOptimizer:
     def __init__(self, recipe: Recipe, index: int, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+        is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
+        self._is_stock = is_torchs and "step" not in vars(optimizer)
         self._unscheduled = [settings.of_group(each) for each in optimizer.param_groups]
         self.scheduler: LRScheduler | None = recipes.build_scheduler(recipe, index, optimizer)
         # After a load that has kept the checkpoint's settings, these are that one's too.
@@ -25,6 +28,11 @@ class ScheduledOptimizer:
         self._scheduler_steps: int | None = 0  # It is None once a step has taken a metric.
         self._follows_script = recipe.settings == "script"
         self.differences: list[Difference] = []  # What the last load has found.
+
+    @property
+    def is_stock(self) -> bool:
+        """If so, a step runs none of the user's code, and writes only to trained parameters."""
+        return self._is_stock and not recipes.step_hooks(self.optimizer)
 
     def step_scheduler(self, *metrics: Any) -> None:
         if self.scheduler is not None:
@@ -129,6 +137,8 @@ def _load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
 
 def _beside(loaded: Any, saved: Any, parameter: torch.Tensor) -> Any:
     """The saved value, on the device that PyTorch has chosen for it."""
+    if getattr(loaded, "dtype", None) == getattr(saved, "dtype", ...):
+        return loaded
     return saved if parameter.is_cpu else moved(saved, getattr(loaded, "device", parameter.device))
 
 

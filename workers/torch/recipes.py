@@ -1,6 +1,7 @@
 """Building a module, its optimizer and its scheduler from what the user gave `host`."""
 
 import io
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from coordinator.torch.buffers import Rule
-from workers.common.values.generators import seeded_alone
+from workers.common.values.generators import seed_torch, seeded_alone
+from workers.torch.buffers import Rule
 
 ModuleSource = nn.Module | Callable[[], nn.Module]
 MakeOptimizer = Callable[[nn.Module], Optimizer | Sequence[Optimizer]] | None
@@ -34,15 +35,30 @@ class Recipe(NamedTuple):
     shards: int
     save_frozen: bool
     buffers: Mapping[str, Rule]
-    device: torch.device
+    device: torch.device  # The optimizer's.
+    insists: bool  # Whether the user has named that device, so that no other will do.
+    is_replicated: bool
     settings: WhoseSettings | None
 
 
-def build_module(source: ModuleSource, seed: int, is_frozen: bool) -> nn.Module:
-    """Weights that come from the global generators are the same on every server and worker."""
-    with seeded_alone(str(seed)):  # With `workers=0`, servers and the worker are threads.
-        torch.default_generator.manual_seed(seed)
-        module = source if isinstance(source, nn.Module) else source()
+def build_module(
+    source: ModuleSource,
+    seed: int,
+    is_frozen: bool,
+    shortcut: Callable[[Callable[[], Any]], Any] | None = None,
+) -> nn.Module:
+    """Weights that come from the global generators are the same on every server and worker.
+
+    A `shortcut` is given the builder, and may return a module that will do as well.
+    """
+
+    def build(how: Callable[[Callable[[], Any]], Any]) -> Any:
+        with seeded_alone(str(seed)):  # With `workers=0`, servers and the worker are threads.
+            seed_torch(torch, seed)
+            return source if isinstance(source, nn.Module) else how(source)
+
+    if shortcut is None or (module := build(shortcut)) is None:
+        module = build(operator.call)
     if not isinstance(module, nn.Module):
         raise TypeError(f"`module` must return an nn.Module, not {type(module).__name__}")
     if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):

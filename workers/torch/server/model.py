@@ -1,21 +1,37 @@
 """The hosted object behind a model: the optimizer's step, and every other call that it answers."""
 
 import copy
+import gc
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from coordinator.torch import devices, recipes, saved, settings
-from coordinator.torch.layout import squared_norms
-from coordinator.torch.recipes import Recipe
-from coordinator.torch.refusals import keeping_the_module
-from coordinator.torch.shard import ELSEWHERE, ModelShard, Weights
-from coordinator.torch.tensors import Digest
-from workers.common.remote.methods import Noted, SavedShard, accumulated, read_only
+from workers.arenas.memory import HOST
+from workers.arenas.slots import Slots
+from workers.common.remote.methods import (
+    STRIPES,
+    Noted,
+    SavedShard,
+    Sharing,
+    accumulated,
+    read_only,
+)
+from workers.common.values.nests import map_leaves
+from workers.steps.sums import Sum
+from workers.torch import recipes
+from workers.torch.messages import Grant, Weights, Wish
+from workers.torch.recipes import Recipe
+from workers.torch.server import placing, saved, settings
+from workers.torch.server.gradient import Gradient, bring_home
+from workers.torch.server.refusals import keeping_the_module
+from workers.torch.server.shard import ELSEWHERE, ModelShard
+from workers.torch.tensors import SMALL_BYTES, checksums
+from workers.wire.protocol.steps import Form
 
 _OVERWRITTEN = (
     "several blocks changed the buffer {0!r} of {1!r} at once, and only the last change was kept. "
@@ -24,45 +40,61 @@ _OVERWRITTEN = (
 
 
 class TorchModel:
-    """Its name is the model's default name in a checkpoint."""
+    """One shard of a hosted module, as a server's object. Checkpoints know it by this name."""
 
     def __init__(self, recipe: Recipe, index: int) -> None:
         self._recipe = recipe
         self._shard = ModelShard(recipe, index)
         self._gathered: dict[str, Any] = {}  # What `__load_shard__` has been given so far.
 
-    # Steps. The reducer calls the first two methods, as its `Measuring` protocol describes.
+    # Steps. The reducer uses the first two, as its `TakesFlats` protocol describes.
 
-    def __measure__(self, update: dict[str, Any]) -> list[float]:
-        squares = squared_norms(update["gradients"])
+    @property
+    def __gradient_slots__(self) -> Slots:
+        return self._shard.slots
+
+    def __measure__(self, total: Sum, is_mean: bool) -> tuple[list[float], Callable[..., Noted]]:
+        update, divisor = total.result(is_mean), (total.weight or 1.0) if is_mean else 1.0
+        flats = [bring_home(total.flats[form], self._shard.slots) for form in sorted(total.flats)]
+        gradient = Gradient(self._shard.layout, update["gradients"] or {}, flats, divisor)
+        squares = gradient.squares()
         if self._recipe.nonfinite in (None, "raise"):
             _require_finite(self._recipe.name, squares)
-        return list(squares.values())
+        return [*squares.values()], partial(self._step, gradient, update["buffers"].items)
 
-    def __apply_measured__(self, update: dict[str, Any], squares: Iterable[float]) -> Noted:
+    def _step(self, gradient: Gradient, buffers: list[Any], squares: Iterable[float]) -> Noted:
         """`squares` are the squared norms of the gradients on every shard."""
-        shard, recipe, warnings = self._shard, self._recipe, []
+        shard, recipe = self._shard, self._shard.recipe
+        warnings, shard.warnings = shard.warnings, []
         # This sum is exact, so the norm does not depend on how the parameters are split.
         shard.gradient_norm = norm = math.sqrt(math.fsum(squares))
         problem = f"the gradient of {recipe.name!r} is not finite"
         if not math.isfinite(norm) and recipe.nonfinite == "skip":
             logs = [] if shard.index else [f"{problem}, so the model sits this step out"]
-            return Noted(None, logs=logs)
+            return Noted(None, warnings, logs)
         if not math.isfinite(norm) and recipe.nonfinite is None:
             warnings.append(
                 f"{problem}, and was applied. Choose with `nonfinite=` when hosting it."
             )
         scale = 1.0 if recipe.clip_norm is None else min(recipe.clip_norm / (norm + 1e-6), 1.0)
+        is_stock = all(each.is_stock for each in shard.scheduled)
+        shard.begin_write()
         try:
             # As in a plain loop, the optimizer's hooks see the buffers that the batches have left.
-            for changes in update["buffers"].items:
-                overwritten = shard.layout.buffers.apply(changes, shard.steps + 1, recipe.device)
-                warnings += [_OVERWRITTEN.format(name, recipe.name) for name in overwritten[:1]]
-            self._optimize(update["gradients"], scale)
+            overwritten = shard.layout.buffers.apply(buffers, shard.steps + 1, recipe.device)
+            warnings += [_OVERWRITTEN.format(name, recipe.name) for name in overwritten[:1]]
+            with placing.explaining_sizes(recipe, shard.module):
+                gradient.take(scale)
+                for optimizer in shard.optimizers:
+                    optimizer.step()
+            shard.steps += 1
+            shard.slots.has_stepped = True
+            for each in shard.scheduled if recipe.scheduler_per_step else ():
+                each.step_scheduler()
         finally:
             for parameter in shard.own.values():
                 parameter.grad = None
-            warnings += shard.absorb()
+            warnings += shard.absorb(only_trained=is_stock)
         return Noted(None, [*dict.fromkeys(warnings)])
 
     @accumulated
@@ -70,34 +102,28 @@ class TorchModel:
         """This runs only outside `steps`, where the worker has measured the whole gradient."""
         if self._recipe.nonfinite == "raise":
             _require_finite(self._recipe.name, update["squares"])
-        return self.__apply_measured__(update, update["squares"].values())
+        gradient = Gradient(self._shard.layout, update["gradients"] or {}, [], 1.0)
+        return self._step(gradient, update["buffers"].items, update["squares"].values())
 
     @accumulated(op="sum")
     def apply_sum(self, update: dict[str, Any]) -> Noted:
         return self.apply(update)
 
-    def _optimize(self, gradients: Mapping[str, Tensor | None], scale: float) -> None:
-        shard = self._shard
-        # A parameter without a gradient is skipped by the optimizer, weight decay and all.
-        for name, gradient in gradients.items():
-            if gradient is not None and (parameter := shard.own[name]).requires_grad:
-                gradient = devices.to_device(gradient, parameter.device)
-                parameter.grad = (gradient if scale == 1 else gradient * scale).to(parameter.dtype)
-        for optimizer in shard.optimizers:
-            optimizer.step()
-        shard.steps += 1
-        for each in shard.scheduled if self._recipe.scheduler_per_step else ():
-            each.step_scheduler()
-
-    # What workers read
+    # What workers call
 
     @read_only
-    def pull(
-        self, version: int | None, digests: dict[str, Digest], with_tables: bool
-    ) -> Weights | None:
-        """None if the worker has this version."""
-        shard = self._shard
-        return None if version == shard.version else shard.weights_for(digests, with_tables)
+    def pull(self, wish: Wish) -> Weights | Sharing | None:
+        return None if wish.version == self._shard.version else self._shard.weights_for(wish)
+
+    @read_only
+    def lease(
+        self, worker: int, form: Form, device: str | None, mapped: list[int]
+    ) -> Grant | Sharing:
+        """Slots are no part of the model's state, so this is no write."""
+        slots = self._shard.slots
+        ticket, arena = slots.lease(worker, form, self._shard.device_named(device) or HOST)
+        grant = Grant(ticket, arena.name, slots.ids)
+        return grant if arena.name.id in mapped else Sharing(grant, [arena.descriptor])
 
     @read_only
     def rows(self, name: str, rows: Tensor | None) -> Tensor:
@@ -113,7 +139,8 @@ class TorchModel:
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         # PyTorch loads what fits before it complains of the rest.
         module = self._shard.module
-        before = copy.deepcopy(module.state_dict())
+        before = map_leaves(_backed_up, module.state_dict())
+        self._shard.begin_write()
         try:
             module.load_state_dict(self._fitted(weights))
         except Exception:
@@ -125,14 +152,18 @@ class TorchModel:
     def call(self, fn: Callable[[nn.Module, Any], Any]) -> Noted:
         shard = self._shard
         hooks = [*map(recipes.step_hooks, shard.optimizers)]
+        is_idle = False
+        shard.begin_write()
         try:
             with ExitStack() as watching:
                 for each in shard.scheduled:
                     watching.enter_context(each.following_rates())
-                watching.enter_context(keeping_the_module(shard))
+                journal = watching.enter_context(keeping_the_module(shard))
                 result = fn(shard.module, shard.as_returned)
+            is_idle = not journal.has_run
+            del journal  # It would pass for the user's own hold on a parameter's old memory.
         finally:
-            warnings = shard.absorb()
+            warnings = shard.absorb(only_trained=is_idle)
         if [*map(recipes.step_hooks, shard.optimizers)] != hooks:
             warnings.append(
                 "`call` has changed the optimizer's step hooks, and no checkpoint holds those. "
@@ -177,15 +208,40 @@ class TorchModel:
 
     # What replicas compare, and what a checkpoint holds
 
-    def __compared__(self) -> object:
-        shard = self._shard
-        trained = {name: each for name, each in shard.own.items() if each.requires_grad}
-        moments = [[each.state.get(own) for own in trained.values()] for each in shard.optimizers]
-        others = shard.frozen.by_name, shard.layout.buffers.values(), shard.edits
-        return trained, moments, others, self.learning_rates()
+    def __compared__(self, stripe: int | None) -> object:
+        """Its tensors are replaced by checksums, which all come from the device at once."""
+        shard, tensors = self._shard, list[Tensor]()
+
+        def take(_: str, value: Any) -> Any:
+            return tensors.append(value) if isinstance(value, Tensor) else value
+
+        own = [shard.own[name] for name in shard.layout.order if name in shard.own]
+        if (
+            stripe is not None and len(own) > 4 * STRIPES
+        ):  # Each small one costs as much as a stripe.
+            own = [
+                it
+                for at, it in enumerate(own)
+                if at % STRIPES == stripe or it.nbytes >= SMALL_BYTES
+            ]
+        moments = [[each.state.get(it) for it in own] for each in shard.optimizers]
+        moments = [
+            [it and sorted(it.items(), key=lambda item: str(item[0])) for it in each]
+            for each in moments
+        ]
+        rest = map_leaves(take, [own, moments, sorted(shard.layout.buffers.values().items())])
+        return (
+            checksums(tensors, stripe),
+            rest,
+            shard.layout.trained(),
+            shard.edits,
+            self.learning_rates(),
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        return cast(dict[str, Any], self._shard.on_host(saved.state_of(self._shard)))
+        """Its tensors go from the device straight into the files."""
+        state = saved.state_of(self._shard)
+        return state if self._shard.weights else cast(dict[str, Any], self._shard.on_host(state))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved.load(self._shard, state)
@@ -195,12 +251,45 @@ class TorchModel:
         self._gathered = saved.gather(self._shard, self._gathered, state)
         if saved_shard.is_last:
             whole, self._gathered = self._gathered, {}
-            saved.load(self._shard, whole)
+            self.load_state_dict(whole)
+
+    def __rehearsal__(self) -> "_Rehearsal | None":
+        is_on_gpu = self._shard.slots.home is not HOST
+        return _Rehearsal(self, self._recipe, self._shard.index) if is_on_gpu else None
+
+    def __reload__(self, state: dict[str, Any]) -> None:
+        """The old state is freed first, and the new one takes over its arenas."""
+        index, former = self._shard.index, (self._shard.weights, self._shard.slots)
+        del self._shard
+        gc.collect()
+        self._shard = ModelShard(self._recipe, index, former)
+        self.load_state_dict(state)
 
     def __load_warnings__(self) -> list[str]:
         found = [difference for each in self._shard.scheduled for difference in each.differences]
         is_told = found and self._recipe.settings is None and self._shard.index == 0
         return [settings.warning(self._recipe.name, found)] if is_told else []
+
+
+class _Rehearsal(TorchModel):
+    """A model on the CPU, on which a restore is tried before the one on a GPU is given up."""
+
+    def __init__(self, real: TorchModel, recipe: Recipe, index: int) -> None:
+        super().__init__(recipe._replace(device=torch.device("cpu")), index)
+        self._real = real
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._state = state
+
+    def __perform__(self) -> TorchModel:
+        del self._shard
+        self._real.__reload__(self._state)
+        return self._real
+
+
+def _backed_up(_: str, value: Any) -> Any:
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
 def merge_weights(shards: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The true module and its optimizers, on a server."""

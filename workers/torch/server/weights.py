@@ -1,0 +1,101 @@
+"""A shard's parameters in an arena, which the optimizer writes and the host's workers read.
+
+Only the server writes, and only while no step is being computed. In case something else does, a
+*clock* in shared memory moves before each write. A reader that finds it moved has to start over.
+
+Every other GPU of the host gets a *mirror* of the arena, which is refreshed when it is asked for.
+"""
+
+import weakref
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from workers.arenas.memory import HOST, Arena, Device, new_id
+from workers.torch.layout import ModuleLayout
+
+
+class SharedWeights:
+    """Owns the arena, the clock and the mirrors. They outlast a restore."""
+
+    def __init__(self, layout: ModuleLayout, shard: int, device: Device) -> None:
+        self._specs = layout.specs
+        self._starts, size = layout.weight_places(shard)
+        self.arena, self.clock = Arena(device, size or 1), Arena(HOST, 8)
+        self.absent: frozenset[str] = frozenset()
+        self.version = new_id()
+        self._time = self.clock.memory.view(torch.int64).numpy()
+        self._addresses = [self.arena.memory.data_ptr() + at for at in self._starts.values()]
+        self._forms = [self._specs[name][1:] for name in self._starts]
+        self._storages: dict[str, weakref.ref[torch.UntypedStorage]] = {}
+        self._mirrors: dict[Device, Arena] = {}
+        self._stale: dict[
+            Device, int
+        ] = {}  # How many of each mirror's first bytes are out of date.
+
+    def admit(self, parameters: Mapping[str, Tensor]) -> None:
+        """Move the parameters into the arena."""
+        for name in self._starts:
+            parameters[name].data = self._view(name).copy_(parameters[name].detach())
+
+    def begin_write(self) -> None:
+        self.version += 1
+        self._time[0] = self.version
+
+    def end_write(self, parameters: Mapping[str, Tensor], only_trained: bool) -> None:
+        own = [parameters[name] for name in self._starts]
+        is_in_place = [*map(Tensor.data_ptr, own)] == self._addresses
+        if not (is_in_place and [(each.shape, each.stride()) for each in own] == self._forms):
+            self._take_back(parameters)
+        else:
+            self.absent = frozenset()
+        for device in self._mirrors:
+            written = (
+                it for it in self._starts if parameters[it].requires_grad or not only_trained
+            )
+            ends = (self._starts[name] + self._specs[name].nbytes for name in written)
+            self._stale[device] = max([self._stale[device], *ends])
+        self.arena.device.wait()
+
+    def on(self, device: Device | None) -> Arena | None:
+        """The arena from which a worker on that device should read."""
+        home = self.arena.device
+        if device is None or device is home or HOST in (device, home):
+            return self.arena if home is HOST or device is home else None
+        if device not in self._mirrors:
+            self._mirrors[device] = Arena(device, self.arena.name.size)
+            self._stale[device] = self.arena.name.size
+        if end := self._stale[device]:
+            self._mirrors[device].memory[:end].copy_(self.arena.memory[:end])
+            self._stale[device] = 0
+            home.wait()
+            device.wait()
+        return self._mirrors[device]
+
+    def _view(self, name: str) -> Tensor:
+        view = self._specs[name].view(self.arena.memory, self._starts[name])
+        self._storages[name] = weakref.ref(view.untyped_storage())
+        return view
+
+    def _take_back(self, parameters: Mapping[str, Tensor]) -> None:
+        """A parameter leaves the arena when its `data` is assigned.
+
+        The user's code may have kept the old tensor or the new one, and count on what that holds.
+        Such a parameter stays where it is, and is sent to the workers by value.
+        """
+        places = zip(self._starts, self._addresses, self._forms, strict=True)
+        found = ((name, parameters[name], address, form) for name, address, form in places)
+        away = {at for at, it, *place in found if place != [it.data_ptr(), (it.shape, it.stride())]}
+        left = {}
+        for name in [name for name in away if self._storages[name]() is None]:
+            each = parameters[name]
+            left[name] = weakref.ref(each.untyped_storage()), each.storage_offset(), each.stride()
+            each.data = self._view(name).copy_(each.detach())
+        for name, (storage, offset, strides) in left.items():
+            if (kept := storage()) is None:
+                away.remove(name)
+            else:
+                each = parameters[name]
+                each.data = each.new_empty(0).set_(kept, offset, each.shape, strides)
+        self.absent = frozenset(away)
