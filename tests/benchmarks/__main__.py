@@ -36,13 +36,15 @@ def _choose(option, text, names):
 @click.option(
     "--trace", type=click.Path(exists=True, dir_okay=False), help="Preemptions to replay."
 )
+@click.option("--gpu", is_flag=True, help="The rows for a GPU, which shrink where there is none.")
 @click.option("--write", is_flag=True, help="Put the tables and charts in the docs.")
-def main(only, peers, rounds, quick, trace, write):
+def main(only, peers, rounds, quick, trace, gpu, write):
     """Time this library and its peers in turn, and say whether each target is met.
 
     The exit status is 1 if a contestant failed or gave a wrong result.
     """
-    rows = _rows(only, trace)
+    rows = _rows(only or ("gpu" if gpu else None), trace)
+    rows = [row for row in rows if only or gpu or row.table != "gpu"]
     is_partial = rows != [row for row in ROWS if row.table in {each.table for each in rows}]
     if write and (is_partial or peers or quick):
         raise click.UsageError("--write needs whole tables: leave out --only, --peers and --quick")

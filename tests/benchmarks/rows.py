@@ -10,7 +10,7 @@ from tests.benchmarks.contestants import LABELS, PEERS
 
 Cell = tuple[str, str]  # a contestant and a workload
 
-OWN_TABLES = ("kills", "links", "replica", "replace", "trace", "trainer")
+OWN_TABLES = ("kills", "links", "replica", "replace", "step", "trace", "trainer", "gpu")
 
 
 def _digits(value):
@@ -38,6 +38,7 @@ OVER_IDEAL = Unit("{:.3f}".format, False)
 TIME = Unit(_seconds, False)
 MEMORY = Unit(lambda value: f"{_digits(value / 2**20)} MiB", False)
 BYTES = Unit("{:,.0f} B".format, False)
+COUNT = Unit("{:.0f}".format, False)
 STATES = Unit("{:.2f} states".format, False)
 GRADIENTS = Unit("{:.2f} gradients".format, False)
 
@@ -178,12 +179,28 @@ def _links(name, title, within, ours=None, theirs=None, unit=TIME):
     return Row(f"links-{name}", title, unit, within=within, pair=pair)
 
 
+def _loop(name, title, workload, within, baseline="loop", unit=TIME):
+    return Row(
+        name, title, unit, within=within, pair=(("hosted-loop", workload), (baseline, workload))
+    )
+
+
+def _own(name, title, workload, unit, limit):
+    return Row(name, title, unit, limit=limit, own=("hosted-loop", workload))
+
+
 def _storm(case, title, times, baseline="replicas"):
     figure = "calm" if baseline == "replicas" else "share"
     pair = ("replicas", f"{case}/share"), (baseline, f"{case}/{figure}")
     return Row(f"{case}-{baseline}", title, SHARE, times, pair=pair)
 
 
+GPU_JOBS = {
+    "gpt2": "GPT-2",
+    "llama": "Llama, 1.1 B",
+    "lora": "Llama with LoRA",
+    "resnet": "ResNet-50",
+}
 TRAINERS, PERIODS = ("steps", "cold", "torchft", "torchrun"), (0, 5, 1)
 ON_MACHINES = "replicas", "torchft-hosts", "torchrun-hosts"
 
@@ -297,15 +314,44 @@ ROWS = [
         times=0.9,
         pair=(("steps", "kills-1-share"), ("steps", "kills-0-share")),
     ),
-    _links("4", "4 machines", 1.1),
-    _links("8", "8 machines", 1.1),
-    _links("fast", "4 machines at 4,000 Mbit/s", 1.1),
+    _loop("step-wide", "`wide`, against a plain loop", "wide/4/step", 1.3),
+    _loop("step-deep", "`deep`, against a plain loop", "deep/4/step", 1.3),
+    _own("step-stall", "What a killed worker adds to a step of `wide`", "wide/4/stall", TIME, 1),
+    _loop("step-hosts", "`wide` on two hosts, against DDP", "wide/4/hosts", 1.2, "ddp-loop"),
+    _loop("step-hosts-1", "The same, with one micro-batch each", "wide/2/hosts", 1.2, "ddp-loop"),
+    _own(
+        "step-reads",
+        "A replica's reads from its device in a step of `deep`",
+        "deep/4/reads",
+        COUNT,
+        3,
+    ),
+    *(
+        _loop(f"gpu-{job}", f"{title}, against a plain loop", f"{job}/4/step", 1.05)
+        for job, title in GPU_JOBS.items()
+    ),
+    _own("gpu-stall", "What a killed worker adds to a step of GPT-2", "gpt2/4/stall", TIME, 1.5),
+    _loop("gpu-torchrun", "The same, against torchrun", "gpt2/4/stall", None, "ddp-loop"),
+    *(
+        _own(
+            f"gpu-memory-{count}",
+            f"Llama's GPU memory beyond a plain loop's and 1 GiB, with {count} micro-batches",
+            f"llama/{count}/extra",
+            GRADIENTS,
+            2,
+        )
+        for count in (4, 16)
+    ),
+    _own("gpu-host", "Llama's host memory", "llama/4/host", MEMORY, 8 * 2**30),
+    _links("4", "4 machines", 1.05),
+    _links("8", "8 machines", 1.05),
+    _links("fast", "4 machines at 4,000 Mbit/s", 1.05),
     _links("workers", "4 machines, each with 2 workers and 4 micro-batches", 1.1),
     _links("bytes", "The bytes sent in that step", 1.1, "workers/bytes", unit=BYTES),
     *(_links(f"{n}x3", f"{n} machines, each with 3 micro-batches", 1.3) for n in range(2, 9)),
-    _links("narrow", "4 machines in bfloat16, against plain DDP", 0.9, theirs="4/step"),
+    _links("narrow", "4 machines in bfloat16, against plain DDP", 0.85, theirs="4/step"),
     _links("hook", "The same, against DDP's bfloat16 hook", None, "narrow/step"),
-    _links("slow", "1 of 4 machines is 3 times slower, at 4,000 Mbit/s", 0.6),
+    _links("slow", "1 of 4 machines is 3 times slower, at 4,000 Mbit/s", 0.55),
     Row(
         "replica-time",
         "A server's processor time in a step, against bare sums and AdamW",
@@ -314,13 +360,11 @@ ROWS = [
         pair=(("server", "time"), ("bare", "time")),
     ),
     Row(
-        "replica-own", "Its own memory, beyond the state", GRADIENTS, limit=3, own=("server", "own")
-    ),
-    Row(
-        "replica-mapped",
-        "The same, with what it shares with the worker",
+        "replica-memory",
+        "Its memory beyond the state, with what it shares with the worker",
         GRADIENTS,
-        own=("server", "mapped"),
+        limit=4.2,
+        own=("server", "memory"),
     ),
     Row(
         "replica-exchange",
@@ -335,7 +379,7 @@ ROWS = [
         within=1.5,
         pair=(("counts", "replicas-1000"), ("counts", "replicas-10")),
     ),
-    _storm("replace", "A machine replaced every 15 s, against none", 0.8),
+    _storm("replace", "A machine replaced every 15 s, against none", 0.88),
     Row(
         "replace-stall",
         "What a silent machine adds to a step",

@@ -37,6 +37,14 @@ def test_a_run_prints_the_rows_that_were_asked_for():
 
 
 @pytest.mark.slow
+def test_the_rows_for_a_gpu_run_in_small_form():
+    pytest.importorskip("peft")
+    run = bench("--gpu", "--quick")
+    assert run.returncode == 0, run.stderr
+    assert all(row.title in run.stdout for row in ROWS if row.table == "gpu")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", ["tiny", "round-trip", "array", "server-10k"])
 def test_a_wrong_result_is_caught(workload):
     wrong = {closures.increment: lambda value: value + 2, closures.step: lambda server: 0.0}

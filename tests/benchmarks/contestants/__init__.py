@@ -30,6 +30,9 @@ _TABLE = {
     "torchrun-hosts": ("torchrun, saving each step", "machines.trial:Torchrun", "torch"),
     "server": ("Coordinator's server", "trials.large_model:Server", "torch"),
     "bare": ("Bare sums and AdamW", "trials.large_model:Bare", "torch"),
+    "loop": ("A plain loop", "trials.loops:Plain", "transformers"),
+    "hosted-loop": ("`c.steps`", "trials.loops:Ours", "transformers"),
+    "ddp-loop": ("DDP under torchrun", "trials.loops:Torchrun", "transformers"),
     "trainer": ("Our Trainer", "trials.fine_tune:Ours", "transformers"),
     "stock": ("The stock Trainer", "trials.fine_tune:Stock", "transformers"),
 }

@@ -81,23 +81,16 @@ def _figures(samples):
     with coordinator.Coordinator(1, **SETTINGS) as c:
         c.variable(0, replicated=True)
         server = psutil.Process(c.statistics().servers[0].pid)
-        before, seconds = _memory(server), []
+        before, seconds = server.memory_info().rss, []
         model = coordinator.torch.host(c, make_net, make_optimizer, replicated=True)
         loop, peak = c.steps(micro_batch, model, accumulate=RANKS), before
         with ThreadPoolExecutor() as threads:
             for _ in range(WARM_UP + samples):
                 began, step = sum(server.cpu_times()[:2]), threads.submit(next, loop)
                 while not step.done():
-                    peak = [*map(max, peak, _memory(server))]
+                    peak = max(peak, server.memory_info().rss)
                     time.sleep(0.002)
                 step.result()
                 seconds.append(sum(server.cpu_times()[:2]) - began)
         check(model.steps() == len(seconds), "a step was lost or repeated")
-    own, mapped = ((a - b) / GRADIENT_BYTES - STATE for a, b in zip(peak, before, strict=True))
-    return {"time": seconds[WARM_UP:], "own": [own], "mapped": [mapped]}
-
-
-def _memory(process):
-    """Without, and with, the memory that it shares with the worker."""
-    found = process.memory_info()
-    return found.rss - found.shared, found.rss
+    return {"time": seconds[WARM_UP:], "memory": [(peak - before) / GRADIENT_BYTES - STATE]}
