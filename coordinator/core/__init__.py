@@ -16,10 +16,10 @@ from coordinator.core.closure import (
     Function,
     Options,
 )
-from coordinator.core.directory import Placing
 from coordinator.core.effects import Event, Pending, Topic
 from coordinator.core.placements.partial_runs import PartialRunState
 from coordinator.core.queue import Phase
+from coordinator.core.servers.directory import Placing
 from coordinator.core.settings import Settings
 from coordinator.core.state import CoordinatorState
 from coordinator.core.statistics import ProcessStatistics, Statistics

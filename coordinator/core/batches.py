@@ -50,7 +50,7 @@ class Batches:
         self._effects.send(worker.id, message)
         if self._effects.wants_detail():
             for each in closures:
-                each.worker_index = worker.slot.index
+                each.worker_index = worker.seat.index
                 self._effects.log("closure_sent", DEBUG, **each.describe() | worker.describe())
         return message
 

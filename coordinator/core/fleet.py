@@ -33,12 +33,12 @@ class Fleet:
         self._settings = settings
 
     def connected(self, worker: Worker) -> None:
-        settings, slot = self._settings, worker.slot
+        settings, seat = self._settings, worker.seat
         worker.is_connected = True
         start = Start(
             settings.run_id,
-            slot.index,
-            slot.restarts,
+            seat.index,
+            seat.restarts,
             settings.setup,
             settings.async_backend,
             settings.server_timeout,
@@ -68,11 +68,11 @@ class Fleet:
             return
         worker.preparing -= 1
         if not worker.preparing:
-            worker.slot.failed_starts, worker.slot.has_given_up = 0, False
+            worker.seat.failed_starts, worker.seat.has_given_up = 0, False
             if not worker.was_ready:
                 worker.was_ready = True
                 self._effects.log(
-                    "worker_ready", **worker.describe(), restarts=worker.slot.restarts
+                    "worker_ready", **worker.describe(), restarts=worker.seat.restarts
                 )
             self.release(worker)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from coordinator.core.barriers import Barrier, Barriers
 from coordinator.core.batches import Batches
-from coordinator.core.directory import Placing
 from coordinator.core.effects import Effects, Pending, Topic
 from coordinator.core.queries import Queries
-from coordinator.core.router import Router
+from coordinator.core.servers.directory import Placing
+from coordinator.core.servers.router import Router
 from coordinator.core.training import Moment
 from workers.wire.protocol.base import Payload
 from workers.wire.protocol.server import Commit, ObjectRequest

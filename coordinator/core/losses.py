@@ -12,7 +12,7 @@ from coordinator.core.closure import Closure
 from coordinator.core.dispatch import Dispatcher
 from coordinator.core.records import Worker
 from coordinator.core.scheduler import Scheduler
-from coordinator.core.servers import Servers
+from coordinator.core.servers.requests import Servers
 from coordinator.core.staffing import Staffing
 from workers.common.errors import WorkerCrashed
 from workers.wire.protocol.supervisor import Exited

@@ -9,9 +9,9 @@ from coordinator.core.effects import Pending
 from coordinator.core.losses import Losses
 from coordinator.core.records import Host, Worker
 from coordinator.core.resources import Resources
-from coordinator.core.router import Router
 from coordinator.core.scheduler import Scheduler
-from coordinator.core.servers import Server
+from coordinator.core.servers.requests import Server
+from coordinator.core.servers.router import Router
 from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
 from workers.wire.protocol.base import Message, Reply, Request

@@ -6,15 +6,15 @@ from typing import Any
 from coordinator.core.backlog import Backlog
 from coordinator.core.closure import Closure
 from coordinator.core.datasets import Datasets
-from coordinator.core.directory import Directory
 from coordinator.core.fleet import Fleet
-from coordinator.core.moves import Moves
 from coordinator.core.placements.partial_runs import PartialRunState
 from coordinator.core.queue import ClosureQueue, Phase
-from coordinator.core.replicas.group import Replicas
 from coordinator.core.resources import Resources
 from coordinator.core.scheduler import Scheduler
-from coordinator.core.servers import Servers
+from coordinator.core.servers.directory import Directory
+from coordinator.core.servers.moves import Moves
+from coordinator.core.servers.replicas.group import Replicas
+from coordinator.core.servers.requests import Servers
 from coordinator.core.staffing import Staffing
 from coordinator.core.statistics import Statistics, snapshot
 from coordinator.core.steps.loop import StepLoop
@@ -191,16 +191,16 @@ class Queries:
 
     def process_ids(self) -> dict[str, int]:
         """The core's own ids for the live processes, by names such as "worker 0" and "server 1"."""
-        workers = {f"worker {each.slot.index}": id for id, each in self._fleet.workers.items()}
+        workers = {f"worker {each.seat.index}": id for id, each in self._fleet.workers.items()}
         servers = [*self._servers.numbered, *(each.server for each in self._replicas.counted)]
         return workers | {each.label: each.id for each in servers}
 
     def batch_of(self, peer: int) -> tuple[int, list[Closure]] | None:
         """A worker's index, and the closures of its batch that have yet to finish."""
         worker = self._fleet.workers.get(peer)
-        return None if worker is None else (worker.slot.index, worker.closures.copy())
+        return None if worker is None else (worker.seat.index, worker.closures.copy())
 
     def running(self) -> dict[int, Closure]:
         """The closure that each busy worker is running, by the worker's index."""
         workers = self._fleet.workers.values()
-        return {each.slot.index: each.closures[0] for each in workers if each.closures}
+        return {each.seat.index: each.closures[0] for each in workers if each.closures}

@@ -1,4 +1,4 @@
-"""What the core knows about one host, one slot and one worker."""
+"""What the core knows about one host, one seat and one worker."""
 
 import heapq
 import itertools
@@ -62,7 +62,7 @@ class Host:
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class Seat:
     """One of the workers that the user has asked for. It outlives each process that fills it."""
 
     index: int
@@ -78,7 +78,7 @@ class Slot:
 @dataclass(eq=False, slots=True)
 class Worker:
     id: int
-    slot: Slot
+    seat: Seat
     host: Host
     local_rank: int
     pid: int | None = None
@@ -106,7 +106,7 @@ class Worker:
         return "busy" if self.is_busy else "starting" if self.preparing else "idle"
 
     def describe(self) -> dict[str, Any]:
-        return {"worker": self.slot.index, "pid": self.pid, "host": self.host.offer.host}
+        return {"worker": self.seat.index, "pid": self.pid, "host": self.host.offer.host}
 
     def __str__(self) -> str:
-        return f"worker {self.slot.index} (pid {self.pid} on {self.host.offer.host})"
+        return f"worker {self.seat.index} (pid {self.pid} on {self.host.offer.host})"

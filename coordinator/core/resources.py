@@ -3,7 +3,7 @@
 from coordinator.core.effects import Effects, Topic
 from coordinator.core.fleet import Fleet
 from coordinator.core.records import Host, Worker
-from coordinator.core.servers import Servers
+from coordinator.core.servers.requests import Servers
 from coordinator.core.staffing import Staffing
 from workers.wire.protocol.base import Forget, Payload
 from workers.wire.protocol.supervisor import ShareValue

@@ -1,7 +1,7 @@
 """Which workers should exist, on which hosts, and what to do when they fail to start.
 
-The user asks for a number of *slots*. Each holds one worker at a time. When that worker is lost,
-its replacement gets the slot's index and a new id.
+The user asks for a number of *seats*. Each holds one worker at a time. When that worker is lost,
+its replacement gets the seat's index and a new id.
 """
 
 import heapq
@@ -14,7 +14,7 @@ from coordinator.core.closure import FAILED
 from coordinator.core.effects import Effects, Topic
 from coordinator.core.fleet import Fleet
 from coordinator.core.queue import ClosureQueue, Phase
-from coordinator.core.records import Host, LocalRanks, Slot, Worker
+from coordinator.core.records import Host, LocalRanks, Seat, Worker
 from coordinator.core.settings import Settings
 from coordinator.core.timers import Timers
 from workers.common.errors import WorkerStartError
@@ -24,12 +24,12 @@ from workers.wire.serialization import failures
 
 T = TypeVar("T", int, tuple[int, int])
 
-START_TRIES = 5  # In a row, for one slot.
+START_TRIES = 5  # In a row, for one seat.
 FIRST_BACKOFF = 0.1  # The pause before a second try. It doubles each time.
 
 
 class Staffing:
-    """Owns the hosts and the slots, and fills each vacant slot on the emptiest host."""
+    """Owns the hosts and the seats, and fills each vacant seat on the emptiest host."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Staffing:
         self._ids = ids
         self._fleet = fleet
         self._queue = queue
-        self._slots: list[Slot] = []
+        self._seats: list[Seat] = []
         self._capacity = 0  # Of all the hosts together.
         self._ranks: dict[tuple[str, str], LocalRanks] = {}
         self._set_aside: list[Host] = []
@@ -101,58 +101,58 @@ class Staffing:
         if host.id in self.hosts:
             self._set_aside.append(host)
         self._effects.warn(f"host {host.offer.host} is set aside, and the others go on: {problem}")
-        for slot in self._slots:
-            if slot.worker is None or slot.worker.host is host:
-                slot.failed_starts = 0
-                slot.backoff.stop()
-                self._vacate(slot)
+        for seat in self._seats:
+            if seat.worker is None or seat.worker.host is host:
+                seat.failed_starts = 0
+                seat.backoff.stop()
+                self._vacate(seat)
 
-    # Slots
+    # Seats
 
     def resize(self, target: int) -> None:
         self.target = target
         self.try_again()
-        for slot in self._slots[target:]:
-            if slot.worker is not None:
-                self._fleet.retire(slot.worker)
+        for seat in self._seats[target:]:
+            if seat.worker is not None:
+                self._fleet.retire(seat.worker)
 
     def try_again(self) -> None:
-        """Give the hosts and slots that had been given up another chance."""
+        """Give the hosts and seats that had been given up another chance."""
         self._needs_filling = True
         while self._set_aside:
             (host := self._set_aside.pop()).is_set_aside = False
             self.consider(host)
-        for slot in self._slots:
-            if slot.has_given_up:
-                slot.has_given_up, slot.failed_starts = False, 0
-                self._vacate(slot)
+        for seat in self._seats:
+            if seat.has_given_up:
+                seat.has_given_up, seat.failed_starts = False, 0
+                self._vacate(seat)
 
     def fill(self) -> None:
         if not self._needs_filling:
             return
         size = self.size
-        for index in range(len(self._slots), size):
-            self._slots.append(Slot(index))
+        for index in range(len(self._seats), size):
+            self._seats.append(Seat(index))
             self._vacant.push(index)
         while self._vacant and self._vacant.first < size and (host := self._emptiest_host()):
-            slot = self._slots[self._vacant.pop()]
-            if slot.worker or slot.has_given_up or slot.backoff.is_running or slot.awaits_env:
+            seat = self._seats[self._vacant.pop()]
+            if seat.worker or seat.has_given_up or seat.backoff.is_running or seat.awaits_env:
                 continue
-            if slot.env is not None or not self._has_env_function:
-                self._spawn(slot, host, size)
+            if seat.env is not None or not self._has_env_function:
+                self._spawn(seat, host, size)
             else:
-                slot.awaits_env = True
-                self._effects.env_requests.append((slot.index, slot.restarts + 1))
+                seat.awaits_env = True
+                self._effects.env_requests.append((seat.index, seat.restarts + 1))
         self._needs_filling = False
         self._effects.changed.append(Topic.FLEET)
 
     def set_env(self, index: int, env: dict[str, str] | Failure) -> None:
-        slot = self._slots[index]
-        slot.awaits_env = False
+        seat = self._seats[index]
+        seat.awaits_env = False
         if not isinstance(env, Failure):
-            slot.env = env
-            self._vacate(slot)
-        elif not slot.has_given_up:
+            seat.env = env
+            self._vacate(seat)
+        elif not seat.has_given_up:
             self._give_up(f"`env` failed with {failures.summary(env)}", env)
 
     def fail(self, problem: str, cause: Failure | None = None) -> None:
@@ -172,13 +172,13 @@ class Staffing:
 
     def remove(self, worker: Worker, cause: str, evicted: bool) -> None:
         """The worker is gone, or is out of reach for good."""
-        slot, host = worker.slot, worker.host
+        seat, host = worker.seat, worker.host
         self._fleet.remove(worker)
         self._unlaunched.discard(worker.id)
         del host.workers[worker.id]
         host.ranks.give_back(worker.local_rank)
-        slot.worker = None
-        self._vacate(slot)
+        seat.worker = None
+        self._vacate(seat)
         self.consider(host)
         if worker.is_retiring and not worker.closures:
             self._effects.log("worker_stopped", **worker.describe())
@@ -188,17 +188,17 @@ class Staffing:
             cause = f"failed in `setup` with {failures.summary(worker.start_failure)}"
         self.workers_lost += 1
         self._effects.log("worker_lost", WARNING, **worker.describe(), cause=cause)
-        is_excused = evicted or slot.has_given_up or host.is_set_aside
+        is_excused = evicted or seat.has_given_up or host.is_set_aside
         if worker.preparing and not (worker.is_busy or is_excused):
-            pause = FIRST_BACKOFF * 2**slot.failed_starts
-            slot.backoff = self._timers.after(pause, partial(self._vacate, slot))
-            slot.failed_starts += 1
-            if slot.failed_starts >= START_TRIES:
+            pause = FIRST_BACKOFF * 2**seat.failed_starts
+            seat.backoff = self._timers.after(pause, partial(self._vacate, seat))
+            seat.failed_starts += 1
+            if seat.failed_starts >= START_TRIES:
                 problem = f"{worker} failed to start {START_TRIES} times in a row. It last {cause}"
                 self.cannot_use(host, problem, worker.start_failure)
 
-    def _vacate(self, slot: Slot) -> None:
-        self._vacant.push(slot.index)
+    def _vacate(self, seat: Seat) -> None:
+        self._vacant.push(seat.index)
         self._needs_filling = True
 
     def _emptiest_host(self) -> Host | None:
@@ -209,25 +209,25 @@ class Staffing:
             self._roomy.pop()
         return None
 
-    def _spawn(self, slot: Slot, host: Host, size: int) -> None:
-        env, slot.env = slot.env or {}, None
-        slot.restarts += 1
+    def _spawn(self, seat: Seat, host: Host, size: int) -> None:
+        env, seat.env = seat.env or {}, None
+        seat.restarts += 1
         rank = host.ranks.take()
-        slot.worker = worker = Worker(next(self._ids), slot, host, rank)
+        seat.worker = worker = Worker(next(self._ids), seat, host, rank)
         self._fleet.workers[worker.id] = host.workers[worker.id] = worker
         self._unlaunched.add(worker.id)
         host.processes.add(worker.id)
         self.consider(host)
         self._effects.send(
-            host.id, Spawn(worker.id, False, env, size, rank, f"worker {slot.index}")
+            host.id, Spawn(worker.id, False, env, size, rank, f"worker {seat.index}")
         )
 
     def _give_up(self, problem: str, cause: Failure | None) -> None:
         # The workers that are still starting most likely share the cause, so one error will do.
-        for slot in self._slots:
-            if slot.worker is None or slot.worker.preparing:
-                slot.has_given_up = True
-                slot.backoff.stop()
+        for seat in self._seats:
+            if seat.worker is None or seat.worker.preparing:
+                seat.has_given_up = True
+                seat.backoff.stop()
         self.fail(problem, cause)
 
 

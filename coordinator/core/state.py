@@ -8,24 +8,24 @@ from coordinator.core.barriers import Barriers
 from coordinator.core.batches import Batches
 from coordinator.core.closure import CANCELLED, Closure
 from coordinator.core.datasets import Datasets
-from coordinator.core.directory import Directory
 from coordinator.core.dispatch import Dispatcher
 from coordinator.core.effects import Effects, Pending
 from coordinator.core.fleet import Fleet
 from coordinator.core.hosting import Hosting
 from coordinator.core.losses import Losses
-from coordinator.core.moves import Moves
 from coordinator.core.peers import PeerEvents
 from coordinator.core.placements.any_worker import AnyWorker
 from coordinator.core.placements.gangs import Gang
 from coordinator.core.placements.partial_runs import PartialRunState
 from coordinator.core.placements.shards import ShardRequest
 from coordinator.core.queue import ClosureQueue, Phase
-from coordinator.core.replicas.group import Replicas
 from coordinator.core.resources import Resources
-from coordinator.core.router import Router
 from coordinator.core.scheduler import Scheduler
-from coordinator.core.servers import Servers
+from coordinator.core.servers.directory import Directory
+from coordinator.core.servers.moves import Moves
+from coordinator.core.servers.replicas.group import Replicas
+from coordinator.core.servers.requests import Servers
+from coordinator.core.servers.router import Router
 from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
 from coordinator.core.steps.loop import StepLoop
@@ -289,7 +289,7 @@ class CoordinatorState(Hosting):
         return [(host.offer.host, ask(host, Diagnose(0, seconds, probes))) for host in hosts]
 
     def dump_stack(self, index: int) -> list[Pending]:
-        workers = [each for each in self._fleet.workers.values() if each.slot.index == index]
+        workers = [each for each in self._fleet.workers.values() if each.seat.index == index]
         return [self.peers.ask_host(each.host, DumpStack(0, each.id)) for each in workers]
 
     # The end

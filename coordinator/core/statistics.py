@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from coordinator.core.closure import CANCELLED, FAILED, SUCCEEDED
 from coordinator.core.records import Worker
-from coordinator.core.replicas.group import Replicas
 from coordinator.core.scheduler import Scheduler
-from coordinator.core.servers import Server, Servers
+from coordinator.core.servers.replicas.group import Replicas
+from coordinator.core.servers.requests import Server, Servers
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def snapshot(
     is_threatened: bool,
 ) -> Statistics:
     queue, backlog, totals = scheduler.queue, scheduler.backlog, scheduler.queue.totals
-    workers = sorted(scheduler.fleet.workers.values(), key=lambda worker: worker.slot.index)
+    workers = sorted(scheduler.fleet.workers.values(), key=lambda worker: worker.seat.index)
     numbered, counted = sorted(servers.numbered, key=lambda each: each.index), set(replicas.counted)
     states = [(each, each.state) for each in numbered] + [
         (each.server, "replica" if each in counted else "catching up")
@@ -84,9 +84,9 @@ def snapshot(
 
 
 def _of_worker(worker: Worker) -> ProcessStatistics:
-    slot, host = worker.slot, worker.host.offer.host
+    seat, host = worker.seat, worker.host.offer.host
     closure = worker.closures[0].name if worker.closures else None
-    return ProcessStatistics(slot.index, worker.pid, host, worker.state, slot.restarts, closure)
+    return ProcessStatistics(seat.index, worker.pid, host, worker.state, seat.restarts, closure)
 
 
 def _of_server(server: Server, state: str) -> ProcessStatistics:

@@ -32,7 +32,7 @@ from workers.torch.recipes import (
     refuse_tensor_hooks,
 )
 from workers.torch.server.model import TorchModel, merge_weights
-from workers.torch.worker.blocks import Block, Kind
+from workers.torch.worker.blocks import Kind, ModelBlock
 from workers.torch.worker.working_copy import Blueprint, WorkingCopy, duplicate
 from workers.wire.serialization.tensors import leaving_out
 
@@ -54,7 +54,7 @@ class Model(HasMode[M]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, (self._shards, self._copies)
 
-    def step(self, weight: float = 1, *, strict: bool = False) -> Block:
+    def step(self, weight: float = 1, *, strict: bool = False) -> ModelBlock:
         """In a closure: gives the module, in training mode and with the current weights.
 
         Leaving the block sends its gradients and buffers, and leaving it by an exception sends
@@ -65,14 +65,14 @@ class Model(HasMode[M]):
         """
         return self._block("step", weight, strict)
 
-    def local_steps(self, weight: float = 1) -> Block:
+    def local_steps(self, weight: float = 1) -> ModelBlock:
         """In a closure: gives the module, to train with an optimizer of the closure's own.
 
         Its weights at the start, less those at the end, are sent in place of a gradient.
         """
         return self._block("local steps", weight, False)
 
-    def evaluate(self, *, differentiable: bool = False, strict: bool = False) -> Block:
+    def evaluate(self, *, differentiable: bool = False, strict: bool = False) -> ModelBlock:
         """In a closure: gives the current module in evaluation mode, and changes nothing.
 
         If it is `differentiable`, gradients flow through the module to its inputs.
@@ -139,7 +139,7 @@ class Model(HasMode[M]):
 
     def _block(
         self, kind: Kind, weight: float, strict: bool, differentiable: bool = False
-    ) -> Block:
+    ) -> ModelBlock:
         raise RuntimeError(
             "the module runs on the workers: pass the model to a closure, or take a copy with "
             "`module()`"
@@ -160,12 +160,12 @@ class ModelInClosure(Model[Any]):
 
     def _block(
         self, kind: Kind, weight: float, strict: bool, differentiable: bool = False
-    ) -> Block:
+    ) -> ModelBlock:
         if not 0 <= float(weight) < math.inf:
             raise ValueError(
                 f"`weight` must be 0 or more, such as a count of tokens, not {weight!r}"
             )
-        return Block(self._shards, self._copy, kind, float(weight), differentiable, strict)
+        return ModelBlock(self._shards, self._copy, kind, float(weight), differentiable, strict)
 
 
 def _arrive(shards: HostedShards, copy: Any) -> Model[Any]:

@@ -161,7 +161,7 @@ def test_a_machine_is_killed_while_it_catches_up_and_so_is_its_source(run, job):
     def strike():
         wait_until(lambda: runtime.read(copying))
         (learner,) = runtime.read(copying)
-        names = learner.host.offer.host, learner.owes[0].source.host.offer.host
+        names = learner.host.offer.host, learner.lags[0].source.host.offer.host
         run.preempt([each for each in run.machines if each.name in names], replaces=False)
         assert learner.copy is not None
 

@@ -3,7 +3,7 @@
 import pytest
 
 from coordinator.core.effects import Pending
-from coordinator.core.steps.commit import TRANSITIONS, Commit, Stage
+from coordinator.core.steps.commit import TRANSITIONS, Stage, StepCommit
 from workers.wire.protocol.base import Failure, Reply
 from workers.wire.protocol.steps import ApplyStep, PrepareStep
 
@@ -16,7 +16,7 @@ RAISED = Reply(0, failure=Failure("ValueError", ""), is_partial=True)
 class Servers:
     def __init__(self, count):
         self.asked = []
-        self.commit = Commit(7, None, self._ask)
+        self.commit = StepCommit(7, None, self._ask)
         self.commit.begin(range(count))
 
     def _ask(self, index, request):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from coordinator.core.replicas.exchanges import shares_of
+from coordinator.core.servers.replicas.exchanges import shares_of
 from coordinator.core.steps.paces import FORGET_STEPS, Paces
 from coordinator.core.steps.shares import Shares
 from workers.steps.tree import Span
@@ -15,12 +15,12 @@ def test_a_plan_ends_soonest_and_each_team_sends_the_fewest_sums(seed):
     rng = random.Random(seed)
     paces = {worker: rng.choice([1, 1, 2, 3]) for worker in range(1, rng.randint(3, 12))}
     count, ranks = rng.randint(2, len(paces)), rng.randint(1, 70)
-    teams = [list(paces)[at::count] for at in range(count)]
-    shares = Shares(teams, paces.__getitem__, ranks)
+    groups = [list(paces)[at::count] for at in range(count)]
+    shares = Shares(groups, paces.__getitem__, ranks)
     end = max(shares.workers.count(worker) * pace for worker, pace in paces.items())
     assert len(shares.workers) == ranks > sum((end - 1) // pace for pace in paces.values())
-    for team in teams:
-        own = [rank for rank, worker in enumerate(shares.workers) if worker in team]
+    for group in groups:
+        own = [rank for rank, worker in enumerate(shares.workers) if worker in group]
         spans = {Span.around(rank, shares.goal(rank)) for rank in own}
         assert sorted(rank for span in spans for rank in span.within(ranks)) == own
         assert len(spans) <= len(own).bit_count()

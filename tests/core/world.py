@@ -94,7 +94,7 @@ class World:
 
     @property
     def workers(self):
-        return sorted(self.fleet.workers.values(), key=lambda worker: worker.slot.index)
+        return sorted(self.fleet.workers.values(), key=lambda worker: worker.seat.index)
 
     def worker_of(self, closure):
         return self.fleet.workers[closure.worker]

@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 
-from coordinator.core.replicas.log import Log
+from coordinator.core.servers.replicas.log import Log
 from tests.simulation.host_kills import kill_hosts
 from tests.simulation.referee import Broken
 from tests.simulation.replicas import EVENTS, HAS_TORCH, POINTS, simulate

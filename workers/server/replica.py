@@ -13,12 +13,12 @@ from pickle import PickleBuffer
 from workers.common.errors import CheckpointError, ServerLost
 from workers.common.machine import memory
 from workers.common.machine.cores import SpareCores
-from workers.server import digests, shelf
+from workers.server import digests, fetching
+from workers.server.fetching import Fetchable, Job
 from workers.server.flows import Flows
 from workers.server.objects import Objects
 from workers.server.peers import Peers, Send
 from workers.server.rounds import Rounds
-from workers.server.shelf import Job, Shelf
 from workers.steps.contributions import Totals
 from workers.wire.protocol.base import Failure, Reply, Request, payload_size
 from workers.wire.protocol.replicas import (
@@ -50,12 +50,12 @@ class Replica:
     def __init__(self, objects: Objects, peers: Peers, flows: Flows, cores: SpareCores) -> None:
         self._objects = objects
         self._peers = peers
-        self._shelf = Shelf()
+        self._fetchable = Fetchable()
         self.rounds = Rounds(objects.reducer, flows, self._prepare, cores)
         self._applied = 0
         self._handover: int | None = None
         self._totals: Totals = {}  # Those of the step that was prepared last.
-        self._kept: dict[int, int] = {}  # The bytes of each step that is on the shelf, by entry.
+        self._kept: dict[int, int] = {}  # The bytes of each step that is kept, by entry.
         self._writes: Counter[int] = Counter()
 
     def must_wait(self, request: Request) -> bool:
@@ -69,15 +69,15 @@ class Replica:
             lost = ServerLost("it fell too far behind the other replicas")
             send(Reply(fetch.number, failure=failures.capture(lost)))
         else:
-            self._shelf.ask(fetch, send)
+            self._fetchable.ask(fetch, send)
 
     def answer(self, request: Request) -> Reply | Later | None:
         """None leaves the request to the objects."""
         match request:
             case Entry():
-                return partial(shelf.run, self._apply(request), self._peers)
+                return partial(fetching.run, self._apply(request), self._peers)
             case CopyState():
-                return partial(shelf.run, self._copy(request), self._peers)
+                return partial(fetching.run, self._copy(request), self._peers)
             case Reduce(_, round):
                 return partial(self.rounds.reduce, round)
             case Forfeit(_, round):
@@ -87,7 +87,7 @@ class Replica:
             case ShareState():
                 self._share(request)
             case ReleaseState(_, copy):
-                self._shelf.clear(lambda key: key.startswith(f"copy {copy} "))
+                self._fetchable.clear(lambda key: key.startswith(f"copy {copy} "))
                 self._handover = None if self._handover == copy else self._handover
             case DiscardSteps(_, below):
                 self._discard(below)
@@ -131,8 +131,8 @@ class Replica:
         """This comes before the step is applied, as a method may change the total that it gets."""
         kept, key = self._kept, f"step {entry.index}"
         if entry.keep_from is not None:
-            self._shelf.offer(key, lambda: self._totals)
-            answer = self._shelf.answers[key]
+            self._fetchable.offer(key, lambda: self._totals)
+            answer = self._fetchable.answers[key]
             kept[entry.index] = 0 if isinstance(answer, Failure) else payload_size(answer)
         size = sum(kept.values())
         for index in list(kept):
@@ -140,7 +140,7 @@ class Replica:
             if is_needed and (len(kept) <= MIN_KEPT_STEPS or size <= MAX_KEPT_BYTES):
                 break
             size -= kept.pop(index)
-            del self._shelf.answers[f"step {index}"]
+            del self._fetchable.answers[f"step {index}"]
 
     def _discard(self, below: int) -> None:
         self.rounds.discard(below)
@@ -159,8 +159,10 @@ class Replica:
                 files[handle] = {name: PickleBuffer(data) for name, data in captured.items()}
             return sum(each.raw().nbytes for own in files.values() for each in own.values())
 
-        self._shelf.offer(f"{name} size", capture)
-        self._shelf.offer(f"{name} state", lambda: (files, checks, self._writes), Buffers.BORROW)
+        self._fetchable.offer(f"{name} size", capture)
+        self._fetchable.offer(
+            f"{name} state", lambda: (files, checks, self._writes), Buffers.BORROW
+        )
 
     def _copy(self, request: CopyState) -> Job:
         if request.source is not None:

@@ -36,7 +36,7 @@ class Node(NamedTuple):
     total: Sum
 
 
-class Part(NamedTuple):
+class ReadyBuckets(NamedTuple):
     """The buckets of a span's flat that are ready to be sent."""
 
     target: Target
@@ -121,12 +121,12 @@ class Contributions:
 
     # Provisional sums
 
-    def provisional(self, goal: tuple[Target, Span] | None = None) -> list[Part]:
+    def provisional(self, goal: tuple[Target, Span] | None = None) -> list[ReadyBuckets]:
         """For one goal, or for all."""
         parts = (self._part(*each) for each in ([goal] if goal else self._goals))
         return [each for each in parts if each is not None]
 
-    def _part(self, target: Target, goal: Span) -> Part | None:
+    def _part(self, target: Target, goal: Span) -> ReadyBuckets | None:
         from workers.arenas.flats import buckets
         from workers.arenas.memory import HOST
 
@@ -140,7 +140,7 @@ class Contributions:
         unfinished = [each.buckets for each in offers.values() if each.buckets is not None]
         ready = set.intersection(*unfinished) if unfinished else None
         if len(flats) == 1:
-            return Part(target, tree.ranks, goal, flats.popitem()[1], ready)
+            return ReadyBuckets(target, tree.ranks, goal, flats.popitem()[1], ready)
         form, origin = forms.pop(), _origin(offers.values())
         if (early := self._provisional.get((target, goal))) is None or early.flat.origin != origin:
             early = _Provisional(self._slots_of(target).take(form, HOST))
@@ -152,7 +152,7 @@ class Contributions:
             early.flat[extent].copy_(add_up(tree.ranks, addends))
             early.buckets.add(at)
         early.is_whole = len(early.buckets) == len(buckets(form))
-        return Part(target, tree.ranks, goal, early.flat, early.buckets)
+        return ReadyBuckets(target, tree.ranks, goal, early.flat, early.buckets)
 
     def _use_provisional(self, target: Target, tree: RankTree[Sum], last: _Offer) -> None:
         """If this offer completes a goal whose sum is there already, put that in place of all."""

@@ -20,7 +20,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from workers.steps.contributions import Node, Part, Totals
+from workers.steps.contributions import Node, ReadyBuckets, Totals
 from workers.steps.tree import Span, add_up
 from workers.wire.protocol.replicas import Chunk, Reduced, Scattered, Summary, Traffic
 from workers.wire.protocol.steps import Form, Target
@@ -99,7 +99,7 @@ class Exchange:
         self._sums: Totals | None = None  # The summaries added up, once all have come.
         self._awaited: dict[tuple[Chunk, int], int] = {}
 
-    def offer(self, parts: list[Part]) -> None:
+    def offer(self, parts: list[ReadyBuckets]) -> None:
         from workers.arenas.flats import as_block
 
         for target, ranks, span, flat, buckets in [] if self._has_finished else parts:
@@ -117,7 +117,9 @@ class Exchange:
         summary = []
         for node in nodes:
             target, ranks, span, total = node
-            self.offer([Part(target, ranks, span, each, None) for each in total.flats.values()])
+            self.offer(
+                [ReadyBuckets(target, ranks, span, each, None) for each in total.flats.values()]
+            )
             flats = {at: _Outline(it.present, _tag(it, span)) for at, it in total.flats.items()}
             summary.append(node._replace(total=replace(total, flats=flats)))
         self._has_finished = True

@@ -28,7 +28,7 @@ _COUNT = "num_batches_tracked"
 _AVERAGES = ("running_mean", "running_var")
 
 
-class Place(NamedTuple):
+class BufferPlace(NamedTuple):
     """Where a buffer is kept. The tensor there may be replaced, and may be None."""
 
     layer: nn.Module
@@ -56,7 +56,7 @@ class Changes(NamedTuple):
     momenta: dict[str, float | None]  # Of BatchNorm layers, by the prefix of their buffers' names.
 
 
-class Buffers:
+class ModuleBuffers:
     """Knows the places of one module's persistent buffers, on a worker or on the server."""
 
     def __init__(self, module: nn.Module, rules: Mapping[str, Rule]) -> None:
@@ -162,17 +162,17 @@ def has_extra_state(layer: nn.Module) -> bool:
     return type(layer).get_extra_state is not nn.Module.get_extra_state
 
 
-def _places(module: nn.Module) -> dict[str, Place]:
+def _places(module: nn.Module) -> dict[str, BufferPlace]:
     places, seen = {}, set()
     for path, layer in module.named_modules():
         prefix = f"{path}." if path else ""
         for key, buffer in layer._buffers.items():  # noqa: SLF001
             is_tied = buffer is not None and id(buffer) in seen
             if not (is_tied or key in layer._non_persistent_buffers_set):  # noqa: SLF001
-                places[prefix + key] = Place(layer, key)
+                places[prefix + key] = BufferPlace(layer, key)
                 seen.add(id(buffer))
         if has_extra_state(layer) and not isinstance(layer, torch.jit.ScriptModule):
-            places[prefix + _EXTRA] = Place(layer, _EXTRA)
+            places[prefix + _EXTRA] = BufferPlace(layer, _EXTRA)
     return places
 
 

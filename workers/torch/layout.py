@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from workers.arenas.flats import Flat, aligned, regions
 from workers.arenas.memory import window
-from workers.torch.buffers import Buffers, Rule
+from workers.torch.buffers import ModuleBuffers, Rule
 from workers.torch.snapshots import Contents
 from workers.torch.tensors import is_plain
 from workers.wire.protocol.steps import Form
@@ -22,7 +22,7 @@ from workers.wire.protocol.steps import Form
 WEIGHT_ALIGNMENT = 512  # As in PyTorch's own allocators. Less could select other kernels.
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     """A parameter as it was built. Its gradient and its place in an arena have the same strides."""
 
     dtype: torch.dtype
@@ -62,13 +62,13 @@ class ModuleLayout:
     def follow(self, module: nn.Module) -> None:
         """Moving a module to some kinds of device replaces its parameters with other objects."""
         self.layers = dict(module.named_modules())
-        self.buffers = Buffers(module, self._rules)
+        self.buffers = ModuleBuffers(module, self._rules)
         self.parameters = dict(module.named_parameters())
         self.order = sorted(self.parameters, key=_naturally)
         names = {id(parameter): name for name, parameter in self.parameters.items()}
         self.name_of = names
         state = module.state_dict(keep_vars=True)
-        # For each key of the `state_dict`, this has its parameter's name. Buffers have None.
+        # For each key of the `state_dict`, this has its parameter's name. ModuleBuffers have None.
         self.keys = {key: names.get(id(value)) for key, value in state.items()}
         # Some layers, such as packed quantized ones, have state that is neither of those.
         known = names.keys() | map(id, module.buffers())
@@ -124,7 +124,7 @@ class ModuleLayout:
 class GradientLayout:
     """The place of each gradient in a flat. Half precision is added up in float32."""
 
-    def __init__(self, specs: Mapping[str, Spec], key: bytes) -> None:
+    def __init__(self, specs: Mapping[str, TensorSpec], key: bytes) -> None:
         mask, by_dtype = int.from_bytes(key), dict[torch.dtype, list[str]]()
         for at, (name, spec) in enumerate(specs.items(), 1):
             if mask >> at & 1:
@@ -150,7 +150,7 @@ class GradientLayout:
         return [view(*it) for view, own in zip(typed, self._strided, strict=True) for it in own]
 
 
-def specs_of(module: nn.Module) -> dict[str, Spec]:
+def specs_of(module: nn.Module) -> dict[str, TensorSpec]:
     """The parameters that can live in an arena, in an order that is the same in every process.
 
     One that shares its memory with another tensor cannot, since the two would come apart.
@@ -164,7 +164,7 @@ def specs_of(module: nn.Module) -> dict[str, Spec]:
         shared |= {key, furthest[1]} if start < furthest[0] else set()
         furthest = max(furthest, (end, key))
     return {
-        name: Spec(each.dtype, each.shape, torch.empty_like(each, device="meta").stride())
+        name: TensorSpec(each.dtype, each.shape, torch.empty_like(each, device="meta").stride())
         for name, each in sorted(module.named_parameters(), key=lambda item: _naturally(item[0]))
         if type(each) in (Tensor, nn.Parameter) and is_plain(each) and id(each) not in shared
     }

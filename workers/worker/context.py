@@ -10,7 +10,7 @@ from workers.process.interrupts import InterruptGuard
 from workers.wire.protocol.worker import StepRank
 from workers.worker.attempts import Attempt
 from workers.worker.channel import ClosureChannel
-from workers.worker.micro_batches import MicroBatch, MicroBatches
+from workers.worker.micro_batches import MicroBatches, StepAttempt
 from workers.worker.temporaries import Temporaries
 from workers.worker.waiting import Waiter
 
@@ -132,7 +132,7 @@ def has_run_out(error: BaseException) -> bool:
     return current()._attempt.has_run_out(error)  # noqa: SLF001
 
 
-def micro_batch() -> MicroBatch | None:
+def micro_batch() -> StepAttempt | None:
     """For this library's own code in a closure. None unless that is a micro-batch."""
     context = current()
     return None if context.step is None else context._micro_batches.of(context._attempt)  # noqa: SLF001

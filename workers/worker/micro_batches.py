@@ -94,8 +94,8 @@ class MicroBatches:
         self._announcements.put(draft.flat.device.mark())
         self._announcements.put(partial(self._servers.post, outgoing))
 
-    def of(self, attempt: Attempt) -> "MicroBatch":
-        return MicroBatch(self, attempt, self._arguments, self._servers)
+    def of(self, attempt: Attempt) -> "StepAttempt":
+        return StepAttempt(self, attempt, self._arguments, self._servers)
 
     # Sending
 
@@ -130,7 +130,7 @@ class MicroBatches:
         return Outgoing(target.handle, target.name, message)
 
 
-class MicroBatch:
+class StepAttempt:
     """One attempt of a micro-batch, as a model's blocks see it."""
 
     def __init__(

@@ -64,7 +64,7 @@ class Gang:
                 return Dispatch.TAKEN
             return Dispatch.RESERVES if self._reserves() else Dispatch.WAITS
         idle = itertools.islice(self._fleet.idle.values(), self.size)
-        for rank, worker in enumerate(sorted(idle, key=lambda worker: worker.slot.index)):
+        for rank, worker in enumerate(sorted(idle, key=lambda worker: worker.seat.index)):
             message = self._scheduler.batches.send(worker, self._members[rank])
             message.role = Membership(rank, self.size, self._has_rendezvous)
         return Dispatch.TAKEN

@@ -61,7 +61,7 @@ TRANSITIONS = {
 }
 
 
-class Commit:
+class StepCommit:
     """Owns one round's stage. `ask` sends a request to the server that has an index."""
 
     def __init__(

@@ -12,9 +12,9 @@ from coordinator.core.datasets import DatasetGroup
 from coordinator.core.effects import Topic
 from coordinator.core.losses import MAX_EXCUSED
 from coordinator.core.queue import Phase
-from coordinator.core.router import Router
 from coordinator.core.scheduler import Scheduler
-from coordinator.core.steps.commit import Commit, Stage
+from coordinator.core.servers.router import Router
+from coordinator.core.steps.commit import Stage, StepCommit
 from coordinator.core.steps.plan import Planner, StepPlan
 from coordinator.core.steps.rounds import Round
 from coordinator.core.steps.running import Running
@@ -55,7 +55,7 @@ class StepLoop:
         self._plan = plan
         self._group = group
         self._rounds: deque[Round] = deque()
-        self._commit: Commit | None = None  # The first round's, while that is with the servers.
+        self._commit: StepCommit | None = None  # The first round's, while that is with the servers.
         self._is_requested = False
         self._last_step = 0  # No later step may be started yet.
         self._origin: tuple[int, ...] | None = None  # What the plan was made from.
@@ -191,10 +191,10 @@ class StepLoop:
             self._fail(ServerLost("a server was lost during the step. Restore a checkpoint."))
         else:
             seed = f"{self._training.seed} {round.step}" if self._training.seeds_globals else None
-            self._commit = Commit(round.id, seed, self._router.ask)
+            self._commit = StepCommit(round.id, seed, self._router.ask)
             self._commit.begin(round.servers)
 
-    def _end_commit(self, commit: Commit, round: Round) -> None:
+    def _end_commit(self, commit: StepCommit, round: Round) -> None:
         self._commit = None
         self._effects.changed.append(Topic.STEP)
         if commit.stage is Stage.INCOMPLETE:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from coordinator.core.closure import Closure
 from coordinator.core.datasets import DatasetGroup, Position, have_ended
-from coordinator.core.replicas.group import Replicas
 from coordinator.core.scheduler import Scheduler
+from coordinator.core.servers.replicas.group import Replicas
 from coordinator.core.steps.micro_batches import MicroBatch
 from coordinator.core.steps.rounds import Round, RunningShard, Work
 from coordinator.core.steps.running import Running
@@ -103,8 +103,8 @@ class Planner:
     def _share_out(self, round: Round) -> None:
         if self._running.uses_replicas or self._plan.backups:
             self._paces.review(self._scheduler.fleet.workers)
-        if self._running.uses_replicas and (teams := self._replicas.teams()):
-            round.shares = Shares(teams, self._paces.of, self._plan.accumulate)
+        if self._running.uses_replicas and (groups := self._replicas.groups()):
+            round.shares = Shares(groups, self._paces.of, self._plan.accumulate)
 
     def _fill(self, round: Round) -> bool:
         """Add the micro-batches whose shards are known. Returns whether the round has them all."""

@@ -1,9 +1,9 @@
 """Sharing out a step's ranks, so that all workers finish together and few sums cross the network.
 
-A *team* is the workers that leave their contributions with one replica. That can add up only whole
-spans of the rank tree. So a team with 5 ranks gets a span of 4 and a span of 1, and sends two sums.
-Laying out all spans from the widest down keeps each one aligned. Workers run their ranks from the
-highest down, so a team's narrow spans travel while it is still computing its widest.
+The workers of one replica form a group. That replica can add up only whole spans of the rank tree.
+So a group with 5 ranks gets a span of 4 and a span of 1, and sends two sums. Laying out all spans
+from the widest down keeps each one aligned. Workers run their ranks from the highest down, so a
+group's narrow spans travel while it is still computing its widest.
 """
 
 import heapq
@@ -15,24 +15,24 @@ from workers.steps.tree import Span
 class Shares:
     """Owns one round's plan. `workers` has the worker that each rank is meant for."""
 
-    def __init__(self, teams: list[list[int]], pace: Callable[[int], float], ranks: int) -> None:
-        self._team_of = {worker: at for at, team in enumerate(teams) for worker in team}
-        turns = _take_turns(teams, pace, ranks)
+    def __init__(self, groups: list[list[int]], pace: Callable[[int], float], ranks: int) -> None:
+        self._replica_of = {worker: at for at, group in enumerate(groups) for worker in group}
+        turns = _take_turns(groups, pace, ranks)
         spans = [
-            (1 << bit, team)
-            for team, own in enumerate(turns)
+            (1 << bit, group)
+            for group, own in enumerate(turns)
             for bit in range(len(own).bit_length())
             if len(own) >> bit & 1
         ]
         spans.sort(key=lambda span: -span[0])
-        planned = [team for width, team in spans for _ in range(width)]
-        self.workers = [turns[team].pop() for team in planned]
-        self._teams: list[int | None] = [*planned]
+        planned = [group for width, group in spans for _ in range(width)]
+        self.workers = [turns[group].pop() for group in planned]
+        self._groups: list[int | None] = [*planned]
         self._started: set[int] = set()
 
     def give(self, rank: int, worker: int) -> None:
         """The rank goes to this worker, whether or not that was the plan."""
-        self._teams[rank] = self._team_of.get(worker)
+        self._groups[rank] = self._replica_of.get(worker)
 
     def start(self, rank: int, worker: int) -> bool:
         """Returns whether it is the worker's last for that goal, and so worth streaming."""
@@ -42,26 +42,26 @@ class Shares:
         return all(each in self._started or self.workers[each] != worker for each in ranks)
 
     def goal(self, rank: int) -> int:
-        """The width of the widest span around the rank that goes to one team."""
-        width, team = 1, self._teams[rank]
-        while team is not None and width < len(self._teams):
+        """The width of the widest span around the rank that goes to one group."""
+        width, group = 1, self._groups[rank]
+        while group is not None and width < len(self._groups):
             first = Span.around(rank, 2 * width).first
-            teams = self._teams[first : first + 2 * width]
-            if teams.count(team) < len(teams):
+            groups = self._groups[first : first + 2 * width]
+            if groups.count(group) < len(groups):
                 break
             width *= 2
         return width
 
 
 def _take_turns(
-    teams: list[list[int]], pace: Callable[[int], float], ranks: int
+    groups: list[list[int]], pace: Callable[[int], float], ranks: int
 ) -> list[list[int]]:
-    """Each rank goes to the worker that would finish it first. Ties go round the teams."""
-    turns: list[list[int]] = [[] for _ in teams]
+    """Each rank goes to the worker that would finish it first. Ties go round the groups."""
+    turns: list[list[int]] = [[] for _ in groups]
     ends = [
         (pace(worker), 1, seat, at, worker)
-        for at, team in enumerate(teams)
-        for seat, worker in enumerate(team)
+        for at, group in enumerate(groups)
+        for seat, worker in enumerate(group)
     ]
     heapq.heapify(ends)
     for _ in range(ranks):

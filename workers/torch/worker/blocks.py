@@ -17,8 +17,8 @@ from workers.common.values.generators import seed_torch
 from workers.common.values.nests import Gathered
 from workers.torch.norms import squared_norms
 from workers.torch.tensors import Bundle
-from workers.torch.worker.gradients import Stream, is_dense
-from workers.torch.worker.parameters import Access
+from workers.torch.worker.gradients import BucketStream, is_dense
+from workers.torch.worker.parameters import Delivery
 from workers.torch.worker.tables import LazyTable
 from workers.torch.worker.working_copy import WorkingCopy
 from workers.wire.protocol.worker import Rerun
@@ -44,7 +44,7 @@ _VARYING = (
 )
 
 
-class Block:
+class ModelBlock:
     """Reads the weights on the way in, and writes on the way out unless it raises or evaluates.
 
     The end of a shard does not count as raising, or the shard's last records would be lost.
@@ -72,7 +72,7 @@ class Block:
         self._kind = kind
         self._weight = weight
         self._loan = ExitStack()
-        self._stream: Stream | None = None
+        self._stream: BucketStream | None = None
 
     def __enter__(self) -> nn.Module:
         return self._run(self._enter(with_tables=self._kind == "local steps"))
@@ -116,8 +116,8 @@ class Block:
                 "end that block first"
             )
         may_map = self._step is not None and self._step.may_map
-        access = Access.MAP if may_map else Access.COPY
-        access = Access.FETCH if self._kind == "local steps" else access
+        access = Delivery.MAP if may_map else Delivery.COPY
+        access = Delivery.FETCH if self._kind == "local steps" else access
         with _loading():
             for name in copy.begin(access, with_tables, self._step.round if self._step else None)[
                 :1
@@ -130,7 +130,7 @@ class Block:
             (draft,) = yield from self._drafts()
             if draft and draft.ticket and not draft.is_written:
                 draft.flat.origin = new_id()
-                self._stream = Stream(copy.writer(0).places, partial(self._send_ahead, draft))
+                self._stream = BucketStream(copy.writer(0).places, partial(self._send_ahead, draft))
         with ExitStack() as loan:
             loan.enter_context(self._lent())
             self._loan = loan.pop_all()

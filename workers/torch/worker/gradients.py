@@ -97,7 +97,7 @@ class FlatWriter:
         self._views[memory.data_ptr()] = self.places.views(flat)
 
 
-class Stream:
+class BucketStream:
     """One backward pass, as it fills the buckets. `send` writes gradients and announces buckets."""
 
     def __init__(

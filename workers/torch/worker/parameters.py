@@ -18,7 +18,7 @@ from workers.torch.messages import Weights, Wish
 from workers.torch.tensors import checksums, copy_all, parts_of
 
 
-class Access(Enum):
+class Delivery(Enum):
     """How a block gets the parameters. Where one way is closed, it takes the next."""
 
     MAP = "They are read-only views of the server's arena."
@@ -64,7 +64,7 @@ class ShardParameters:
     def is_current(self) -> bool:
         return self.latest is not None and self.is_near and self._clock[0] == self.latest.version
 
-    def begin(self, access: Access, with_tables: bool, round: int | None) -> list[str]:
+    def begin(self, access: Delivery, with_tables: bool, round: int | None) -> list[str]:
         """Returns the frozen parameters that an earlier block has written to."""
         self._access, self._with_tables = access, with_tables
         # Within a round, only a write that moves the clock can change anything.
@@ -135,7 +135,7 @@ class ShardParameters:
         if has_read:
             (self.device or HOST).wait()
             if not self.is_current:
-                self._access, self._must_ask = Access.FETCH, True
+                self._access, self._must_ask = Delivery.FETCH, True
                 return False
         self._checksums = {at: it for at, it in latest.checksums.items() if at not in self._mapped}
         for name in self._checksums:
@@ -150,14 +150,14 @@ class ShardParameters:
 
     def _plan(self) -> tuple[dict[str, Tensor], Any]:
         """The views to compute on, and the names of all that the arena can give."""
-        if self._access is Access.FETCH:
+        if self._access is Delivery.FETCH:
             return {}, ()
         if self.latest is None:  # Most likely the server is on this host.
             hoped: Any = {name: None for name in self.names if name in self._layout.specs}
-            return hoped if self._access is Access.MAP else {}, hoped
+            return hoped if self._access is Delivery.MAP else {}, hoped
         shared, absent = self._views, self.latest.absent
         shared = {at: it for at, it in shared.items() if at not in absent} if absent else shared
-        return shared if self._access is Access.MAP and self._is_on_device else {}, shared
+        return shared if self._access is Delivery.MAP and self._is_on_device else {}, shared
 
     def _map(self, weights: Weights, arena: Any, clock: Any) -> None:
         if weights.arena is not None and arena is not clock:

@@ -24,7 +24,7 @@ from workers.torch.tensors import Bundle, are_equal, checksums, is_like, widened
 from workers.torch.worker.determinism import Determinism
 from workers.torch.worker.gradients import FlatWriter
 from workers.torch.worker.hollow import build_hollow
-from workers.torch.worker.parameters import Access, ShardParameters
+from workers.torch.worker.parameters import Delivery, ShardParameters
 from workers.worker.context import Context
 
 
@@ -71,7 +71,7 @@ class WorkingCopy:
         self._private_blocks = 0
         self._checksums: dict[str, int] = {}
 
-    def begin(self, access: Access, with_tables: bool, round: int | None) -> list[str]:
+    def begin(self, access: Delivery, with_tables: bool, round: int | None) -> list[str]:
         """Returns the frozen parameters that the last block has written to."""
         self._snapshot.restore()
         return [name for each in self.shards for name in each.begin(access, with_tables, round)]
@@ -119,7 +119,7 @@ class WorkingCopy:
     def given_away(self, pulled: list[Weights]) -> nn.Module:
         """The module, for the script to keep."""
         with torch.inference_mode(False), torch.no_grad():
-            self.begin(Access.FETCH, True, None)
+            self.begin(Delivery.FETCH, True, None)
             for shard, weights in zip(self.shards, pulled, strict=True):
                 shard.receive(weights)
                 shard.wish()

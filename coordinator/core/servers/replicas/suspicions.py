@@ -9,7 +9,7 @@ from functools import partial
 
 from coordinator.core.records import Host
 from coordinator.core.scheduler import Scheduler
-from coordinator.core.servers import Servers
+from coordinator.core.servers.requests import Servers
 from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
 from workers.wire.protocol.supervisor import BeatFaster

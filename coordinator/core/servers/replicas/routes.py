@@ -2,7 +2,7 @@
 
 from coordinator.core.fleet import Fleet
 from coordinator.core.records import Worker
-from coordinator.core.replicas.members import Replica, machine_of
+from coordinator.core.servers.replicas.members import Replica, machine_of
 from workers.wire.protocol.worker import Address, UseReplica
 
 
@@ -31,7 +31,7 @@ class Routes:
         replica = self._by_machine.get(machine_of(worker.host))
         if replica is None:
             staying = [each for each in self._usable if not each.host.is_leaving] or self._usable
-            replica = staying[worker.slot.index % len(staying)]
+            replica = staying[worker.seat.index % len(staying)]
         if self._told.get(worker.id) is not replica:
             self._told[worker.id] = replica
             address = Address(replica.server.id, replica.address, self._lineage)

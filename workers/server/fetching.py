@@ -1,6 +1,6 @@
 """Servers fetching single values from each other: a copy of the state, or the totals of a step.
 
-One server puts a value on its `Shelf`, and another asks for it by key, perhaps before it is there.
+One server makes a value `Fetchable`, and another asks for it by key, perhaps before it is there.
 """
 
 from collections.abc import Callable, Generator
@@ -17,7 +17,7 @@ from workers.wire.serialization.payloads import Buffers, pack, unpack
 Job = Generator[tuple[str, str], Any, Reply]
 
 
-class Shelf:
+class Fetchable:
     """Owns the values that other servers may fetch, and the questions that have come too early."""
 
     def __init__(self) -> None:

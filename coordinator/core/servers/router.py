@@ -1,8 +1,8 @@
 """Sending a request to wherever its objects live: one numbered server, or the replicas."""
 
 from coordinator.core.effects import Pending
-from coordinator.core.replicas.group import Replicas
-from coordinator.core.servers import Servers
+from coordinator.core.servers.replicas.group import Replicas
+from coordinator.core.servers.requests import Servers
 from workers.wire.protocol.base import Request
 from workers.wire.protocol.steps import DiscardSteps
 from workers.wire.protocol.worker import REPLICATED

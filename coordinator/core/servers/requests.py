@@ -17,10 +17,10 @@ from functools import partial
 from logging import WARNING
 
 from coordinator.core.closure import Closure
-from coordinator.core.directory import Directory
 from coordinator.core.effects import Pending
 from coordinator.core.records import Host
 from coordinator.core.scheduler import Scheduler
+from coordinator.core.servers.directory import Directory
 from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
 from coordinator.core.timers import NO_TIMER, Timer

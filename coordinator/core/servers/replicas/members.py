@@ -1,8 +1,8 @@
 """Which hosts have a replica, and how a new one catches up while the others train.
 
 A replica is *admitted* when it has been told to copy another's state. From then on it gets every
-entry of the log. It *owes* whatever it cannot do without another replica: that copy, and the totals
-of each step in which it took no part. Once it owes nothing it is *current*, and could carry on
+entry of the log. It *lags* by whatever it needs from another replica: that copy, and the totals of
+each step in which it took no part. Once it needs nothing it is *current*, and could carry on
 alone. Only current replicas count as copies.
 
 Whatever goes wrong with a replica has one remedy: its server ends, and its host starts another.
@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 from logging import WARNING
 from typing import NamedTuple
 
-from coordinator.core.directory import Directory
 from coordinator.core.effects import Pending
 from coordinator.core.records import Host
 from coordinator.core.scheduler import Scheduler
-from coordinator.core.servers import Server, Servers
+from coordinator.core.servers.directory import Directory
+from coordinator.core.servers.requests import Server, Servers
 from coordinator.core.staffing import FIRST_BACKOFF, START_TRIES, Staffing
 from coordinator.core.timers import NO_TIMER, Timer
 from workers.common.errors import MissingDevice
@@ -32,7 +32,7 @@ MAX_BEHIND = 10_000  # A replica with more unanswered requests than this starts 
 
 
 @dataclass(eq=False)
-class Seat:
+class ReplicaSeat:
     """One machine's place in the group. It outlives each replica that fills it."""
 
     index: int
@@ -44,8 +44,8 @@ class Seat:
     env: dict[str, str] = field(default_factory=dict)
 
 
-class Debt(NamedTuple):
-    entry: int  # The entry that is owed, or the last one that the copy includes.
+class Lag(NamedTuple):
+    entry: int  # The entry that it lacks, or the last one that the copy includes.
     source: "Replica"
     pending: Pending
 
@@ -54,11 +54,11 @@ class Debt(NamedTuple):
 class Replica:
     server: Server
     host: Host
-    seat: Seat
+    seat: ReplicaSeat
     admitted_at: int | None = None
     is_copy: bool = False  # Whether it got its objects from another, and did not build them.
     copy: int | None = None  # The number of the copy that it is still fetching.
-    owes: deque[Debt] = field(default_factory=deque)
+    lags: deque[Lag] = field(default_factory=deque)
 
     @property
     def is_reachable(self) -> bool:
@@ -71,7 +71,7 @@ class Replica:
 
     @property
     def is_current(self) -> bool:
-        return self.admitted_at is not None and not (self.owes or self.is_gone)
+        return self.admitted_at is not None and not (self.lags or self.is_gone)
 
     @property
     def is_ready(self) -> bool:
@@ -95,7 +95,7 @@ class Members:
     ) -> None:
         self.all: list[Replica] = []
         self.by_server: dict[int, Replica] = {}
-        self.seats: dict[Hashable, Seat] = {}
+        self.seats: dict[Hashable, ReplicaSeat] = {}
         self._effects, self._timers = scheduler.effects, scheduler.timers
         self._servers = servers
         self._staffing = staffing
@@ -118,8 +118,8 @@ class Members:
         """Take in what the replicas have answered, and replace those that have ended."""
         has_ready = self.has_ready
         for replica in self.all:
-            self._settle_debts(replica)
-            sources = [debt.source for debt in replica.owes]
+            self._catch_up(replica)
+            sources = [lag.source for lag in replica.lags]
             if any(each.is_gone or (has_ready and not each.is_reachable) for each in sources):
                 self.replace(replica, "has lost the replica that it was copying from")
             elif len(replica.server.requests) > MAX_BEHIND and has_ready and not replica.is_ready:
@@ -130,7 +130,7 @@ class Members:
 
     def admit(self, last_entry: int, has_objects: bool) -> None:
         """The caller makes sure that no entry is undecided, and that no step is being added up."""
-        busy = Counter(each.owes[0].source for each in self.all if each.copy is not None)
+        busy = Counter(each.lags[0].source for each in self.all if each.copy is not None)
         for replica in self.all:
             if replica.admitted_at is not None or not replica.is_reachable:
                 continue
@@ -141,8 +141,8 @@ class Members:
                 replica.copy, recipes = replica.server.id, self._directory.recipes_on(REPLICATED)
                 self._servers.send(source.server, ShareState(0, replica.copy))
                 copy = CopyState(0, replica.copy, source.address, recipes, last_entry)
-                replica.owes.append(
-                    Debt(last_entry, source, self._servers.send(replica.server, copy))
+                replica.lags.append(
+                    Lag(last_entry, source, self._servers.send(replica.server, copy))
                 )
             else:
                 continue
@@ -152,7 +152,7 @@ class Members:
         """A host that has had notice can end once its replica has, if that is not needed."""
         leaving = [each for each in self.all if each.host.is_leaving and not each.host.workers]
         if leaving and any(not each.host.is_leaving for each in self.ready):
-            is_copied = {debt.source for each in self.all for debt in each.owes}
+            is_copied = {lag.source for each in self.all for lag in each.lags}
             for replica in leaving:
                 if replica not in is_copied:
                     self.replace(replica, "has left with its host")
@@ -176,18 +176,18 @@ class Members:
         for seat in self.seats.values():
             seat.is_barred, seat.failures = False, 0
 
-    def _settle_debts(self, replica: Replica) -> None:
-        while replica.owes and not replica.is_gone and (reply := replica.owes[0].pending.reply):
+    def _catch_up(self, replica: Replica) -> None:
+        while replica.lags and not replica.is_gone and (reply := replica.lags[0].pending.reply):
             if reply.failure is not None and not reply.is_partial:
                 self.fail(replica, reply)
                 return
             self._release_copy(replica)
-            replica.owes.popleft()
-            if not replica.owes:
+            replica.lags.popleft()
+            if not replica.lags:
                 self._effects.log("replica_caught_up", host=replica.host.offer.host)
 
     def _release_copy(self, replica: Replica) -> None:
-        if replica.copy is not None and not (source := replica.owes[0].source).is_gone:
+        if replica.copy is not None and not (source := replica.lags[0].source).is_gone:
             self._servers.send(source.server, ReleaseState(0, replica.copy))
         replica.copy = None
 
@@ -219,7 +219,7 @@ class Members:
             del self.seats[machine]
         for machine, host in hosts.items():
             if machine not in self.seats:
-                self.seats[machine] = Seat(next(self._indexes))
+                self.seats[machine] = ReplicaSeat(next(self._indexes))
             seat = self.seats[machine]
             if not (seat.replica or seat.is_barred or seat.backoff.is_running):
                 server = self._servers.start(host, seat.index, seat.env, is_replica=True)

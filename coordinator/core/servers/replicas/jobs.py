@@ -8,8 +8,8 @@ all load the files, and one that drops out starts again afterwards from a copy.
 import msgspec
 
 from coordinator.core.effects import Pending
-from coordinator.core.replicas.members import Members, Replica
-from coordinator.core.servers import Servers
+from coordinator.core.servers.replicas.members import Members, Replica
+from coordinator.core.servers.requests import Servers
 from workers.wire.protocol.base import Reply
 from workers.wire.protocol.server import AddPiece, Capture, Commit, LoadFile, Rebuild, Stage
 from workers.wire.serialization.payloads import pack

@@ -16,11 +16,11 @@ from logging import WARNING
 
 import msgspec
 
-from coordinator.core.directory import Directory
 from coordinator.core.effects import Pending
-from coordinator.core.replicas.members import Debt, Members, Replica
 from coordinator.core.scheduler import Scheduler
-from coordinator.core.servers import Servers
+from coordinator.core.servers.directory import Directory
+from coordinator.core.servers.replicas.members import Lag, Members, Replica
+from coordinator.core.servers.requests import Servers
 from workers.common.errors import CoordinatorError
 from workers.wire.protocol.base import Reply
 from workers.wire.protocol.replicas import Change, Entry
@@ -60,9 +60,9 @@ class Log:
         """For a step, `prepared` are the replicas that have its totals."""
         admitted, self.last = self._members.admitted, self.last + 1
         entry = Entry(0, self.last, change, wants_digests=len(admitted) > 1)
-        owed = [each.owes[0].entry for each in admitted if each.owes]
-        if prepared is not None and (owed or len(prepared) < len(admitted)):
-            entry.keep_from = min(owed, default=self.last)
+        behind = [each.lags[0].entry for each in admitted if each.lags]
+        if prepared is not None and (behind or len(prepared) < len(admitted)):
+            entry.keep_from = min(behind, default=self.last)
         sent = {
             each: self._send(each, entry) for each in (admitted if prepared is None else prepared)
         }
@@ -96,7 +96,7 @@ class Log:
             if replica not in sent:
                 late = msgspec.structs.replace(entry, source=winner.address)
                 sent[replica] = self._send(replica, late)
-                replica.owes.append(Debt(entry.index, winner, sent[replica]))
+                replica.lags.append(Lag(entry.index, winner, sent[replica]))
             right = msgspec.structs.replace(votes[winner], value=None)
             self._unchecked.setdefault(replica, deque()).append((entry.index, sent[replica], right))
         self.check()

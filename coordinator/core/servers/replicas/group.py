@@ -9,17 +9,17 @@ from collections.abc import Callable
 from functools import partial
 from logging import WARNING
 
-from coordinator.core.directory import Directory
 from coordinator.core.effects import Pending
 from coordinator.core.records import Worker
-from coordinator.core.replicas.exchanges import Exchange, Exchanges
-from coordinator.core.replicas.jobs import Jobs, Loading
-from coordinator.core.replicas.log import Log
-from coordinator.core.replicas.members import Members, Replica, machine_of
-from coordinator.core.replicas.routes import Routes
-from coordinator.core.replicas.suspicions import Suspicions
 from coordinator.core.scheduler import Scheduler
-from coordinator.core.servers import Servers
+from coordinator.core.servers.directory import Directory
+from coordinator.core.servers.replicas.exchanges import Exchanges, Reduction
+from coordinator.core.servers.replicas.jobs import Jobs, Loading
+from coordinator.core.servers.replicas.log import Log
+from coordinator.core.servers.replicas.members import Members, Replica, machine_of
+from coordinator.core.servers.replicas.routes import Routes
+from coordinator.core.servers.replicas.suspicions import Suspicions
+from coordinator.core.servers.requests import Servers
 from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
 from coordinator.core.timers import NO_TIMER
@@ -79,13 +79,13 @@ class Replicas:
     def is_threatened(self) -> bool:
         return bool(self.objects) and all(each.host.is_leaving for each in self.counted)
 
-    def teams(self) -> list[list[int]]:
+    def groups(self) -> list[list[int]]:
         """The workers that a step should be planned for, grouped by the replica that each uses.
 
         There are none if no replicas have anything to exchange.
         """
-        teams: dict[Replica, list[int]] = {each: [] for each in self.counted}
-        if len(teams) < 2:
+        groups: dict[Replica, list[int]] = {each: [] for each in self.counted}
+        if len(groups) < 2:
             return []
         self.exchanges.expect_steps()
         for worker in self._fleet.workers.values():
@@ -93,9 +93,9 @@ class Replicas:
                 worker.was_ready and worker.state != "stopping" and not worker.host.is_suspected
             )
             replica = self._routes.replica_of(worker)
-            if is_fit and replica in teams and not self.awaits_replica(worker):
-                teams[replica].append(worker.id)
-        return [each for each in teams.values() if each]
+            if is_fit and replica in groups and not self.awaits_replica(worker):
+                groups[replica].append(worker.id)
+        return [each for each in groups.values() if each]
 
     def awaits_replica(self, worker: Worker) -> bool:
         """Whether its machine is catching up, so that weights and gradients would cross links."""
@@ -111,7 +111,7 @@ class Replicas:
         pending, self.is_in_use = Pending(request), True
         self._servers.note_news()
         if isinstance(request, PrepareStep):
-            self.exchanges.open = exchange = Exchange(request.round)
+            self.exchanges.open = exchange = Reduction(request.round)
             self._beside[pending] = partial(self._prepare, exchange)
         elif isinstance(request, WriteFile | ReadPiece):
             writer = self.jobs.replicas(request.job)[:1]
@@ -241,7 +241,7 @@ class Replicas:
             else reply
         )
 
-    def _prepare(self, exchange: Exchange) -> Reply | None:
+    def _prepare(self, exchange: Reduction) -> Reply | None:
         if self.exchanges.open is not exchange:
             return Reply(0)
         if (reply := self.exchanges.advance(exchange)) is not None and reply.value is None:

@@ -1,6 +1,6 @@
 """Which replica holds each rank's contributions, and having the replicas add up a step.
 
-The *roster* has the replicas within reach that are current, or that owe just one step and so will
+The *roster* has the replicas within reach that are current, or that lag by one step and so will
 be by the time it matters. They are told of it ahead of time, so that they can begin an exchange
 during the backward pass. If one drops out, the rest get a new roster and start again. If it held
 ranks, those are *missing*, and the loop of steps first runs them again.
@@ -10,22 +10,22 @@ import itertools
 from dataclasses import dataclass, field
 
 from coordinator.core.effects import Pending
-from coordinator.core.replicas.members import Members, Replica
-from coordinator.core.servers import Servers
+from coordinator.core.servers.replicas.members import Members, Replica
+from coordinator.core.servers.requests import Servers
 from workers.wire.protocol.base import Reply
 from workers.wire.protocol.replicas import Forfeit, Reduce, Roster
 from workers.wire.protocol.steps import Accept
 
 
 @dataclass(eq=False)
-class Exchange:
+class Reduction:
     round: int
     members: dict[Replica, Pending] = field(default_factory=dict)
 
 
 class Exchanges:
     def __init__(self, servers: Servers, members: Members) -> None:
-        self.open: Exchange | None = None  # It lasts until its step is applied or dropped.
+        self.open: Reduction | None = None  # It lasts until its step is applied or dropped.
         self._servers = servers
         self._members = members
         # For each round, the ranks that each replica holds. Those under None have been lost.
@@ -70,7 +70,7 @@ class Exchanges:
         self._held = {round: each for round, each in self._held.items() if round >= below}
         self.open = None
 
-    def advance(self, exchange: Exchange) -> Reply | None:
+    def advance(self, exchange: Reduction) -> Reply | None:
         """The reply to `PrepareStep`, once there is one. It is empty if ranks are missing."""
         for replica, pending in exchange.members.items():
             if not replica.is_gone and pending.reply and pending.reply.unreachable:
@@ -93,11 +93,11 @@ class Exchanges:
 
     def _can_take_part(self, replica: Replica) -> bool:
         is_near = (
-            replica.admitted_at is not None and replica.copy is None and len(replica.owes) <= 1
+            replica.admitted_at is not None and replica.copy is None and len(replica.lags) <= 1
         )
         return is_near and replica.is_reachable
 
-    def _start(self, exchange: Exchange) -> None:
+    def _start(self, exchange: Reduction) -> None:
         roster = self._call_up(is_afresh=exchange.round <= self._last_reduced)
         self._last_reduced = exchange.round
         exchange.members = {

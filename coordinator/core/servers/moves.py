@@ -8,10 +8,10 @@ fails, the old server carries on.
 from dataclasses import dataclass
 from logging import WARNING
 
-from coordinator.core.directory import Directory
 from coordinator.core.effects import Effects, Pending
 from coordinator.core.records import Host
-from coordinator.core.servers import Server, Servers
+from coordinator.core.servers.directory import Directory
+from coordinator.core.servers.requests import Server, Servers
 from workers.wire.protocol.replicas import CopyState, ReleaseState, ShareState
 from workers.wire.serialization import failures
 

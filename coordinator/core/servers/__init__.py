@@ -1,0 +1,1 @@
+"""The servers: where each object lives, the requests that are with them, and their replicas."""
