@@ -116,7 +116,8 @@ def test_the_pytorch_module_has_these_names_and_no_others(torch):
     model = """call evaluate gradient_norm learning_rates load_state_dict local_steps state_dict
         step step_scheduler steps module"""
     arguments = """c module optimizer scheduler scheduler_per_step device name clip_norm nonfinite
-        shards save_frozen buffers replicated wire_dtype optimizer_device settings reduction"""
+        shards save_frozen buffers replicated wire_dtype optimizer_device deterministic settings
+        reduction"""
     assert coordinator.torch.__all__ == ["Model", "host"]
     for kind in (coordinator.torch.Model, *coordinator.torch.Model.__subclasses__()):
         assert [*members(kind).values()] == [set(model.split())]

@@ -394,4 +394,21 @@ ROWS = [
         Row(f"trainer-{kind}", title, TIME, within=1.15, pair=(("trainer", kind), ("stock", kind)))
         for kind, title in {"lora": "distilgpt2 with LoRA", "whole": "All of distilgpt2"}.items()
     ),
+    *(
+        Row(
+            f"trainer-{job}",
+            f"`{job}`, with a callback that logs",
+            TIME,
+            within=1.4,
+            pair=(("trainer", job), ("stock", job)),
+        )
+        for job in ("wide", "deep")
+    ),
+    Row(
+        "trainer-memory",
+        "Peak memory of all processes, for `wide`",
+        MEMORY,
+        within=1.5,
+        pair=(("trainer", "wide-memory"), ("stock", "wide-memory")),
+    ),
 ]

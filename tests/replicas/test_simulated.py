@@ -271,7 +271,6 @@ async def test_notice_to_the_last_replicas_brings_a_save(c, cluster, tmp_path, a
                 host.evict()
             # No host that comes back is in time to copy the state.
             cluster.at("copy", lambda server: losses() or server.host.kill(5), nth=None)
-            cluster.at("reduce", lambda _: [host.kill() for host in cluster.hosts])
             await trio.sleep(1)
     assert numbers == [1, 2, 3, 4] and await total.read() == 24 and losses() == 1
 

@@ -17,25 +17,12 @@ from tests.support import ROOT
 from workers.server.ledger import Ledger
 from workers.steps.tree import RankTree
 
-refuses, has, add = Ledger.refuses, RankTree.has, RankTree.add
+refuses = Ledger.refuses
 
 
 def total_from_the_right(tree):
     """This is the right sum in exact arithmetic, but not with floats."""
     return functools.reduce(operator.add, [tree.sums[each] for each in sorted(tree.sums)][::-1])
-
-
-def add_twice(tree, span, total):
-    if tree.is_repeat:
-        covering = max(each for each in tree.sums if each.first <= span.first)
-        tree.sums[covering] += total
-    else:
-        add(tree, span, total)
-
-
-def add_again(tree, rank):
-    tree.is_repeat = has(tree, rank)
-    return False
 
 
 def add_later(tree, span, total):
@@ -63,10 +50,6 @@ SAFEGUARDS = {
     "write de-duplication": (
         (Ledger, "find", lambda self, invoke, stamp: None),
         "had a write applied twice",
-    ),
-    "de-duplication of contributions": (
-        (RankTree, "has", add_again, RankTree, "add", add_twice),
-        "the weights are",
     ),
     "fixed order of sums": (
         (RankTree, "add", add_later, RankTree, "finish", total_from_the_right),

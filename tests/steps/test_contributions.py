@@ -175,3 +175,13 @@ def test_a_jax_and_optax_loop_has_the_same_bits_under_kills(start, jax):
 
     calm = train(1, [])
     assert calm.tobytes() == train(2, [(2, 0), (5, 2)]).tobytes() and (calm != 1).all()
+
+
+def test_a_step_that_adds_to_a_bool_variable_reaches_every_object(start):
+    def micro_batch(count, flags):
+        count.assign_add(1)
+        flags.assign_add([True, current().rank == 1, False])
+
+    count, flags = (c := start(0)).variable(np.zeros(1)), c.variable(np.zeros(3, bool))
+    next(c.steps(micro_batch, count, flags, accumulate=2))
+    assert (count.read().tolist(), flags.read().tolist()) == ([2], [True, True, False])

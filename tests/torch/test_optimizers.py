@@ -9,12 +9,12 @@ import coordinator
 
 torch = pytest.importorskip("torch")
 
-from coordinator.torch.optimizers import ScheduledOptimizer  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.optim import SGD, AdamW, Muon  # noqa: E402
 from torch.optim import lr_scheduler as schedules  # noqa: E402
 
 import coordinator.torch  # noqa: E402
+from workers.torch.server.optimizers import ScheduledOptimizer  # noqa: E402
 
 pytestmark = pytest.mark.slow
 

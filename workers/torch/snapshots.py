@@ -54,13 +54,14 @@ class Contents:
     """The containers and tensors that can be reached from a module, each with its path.
 
     It looks into a helper object, such as a configuration, but not into the objects in that.
+    Nor does it look into the items of the `unopened` containers.
     """
 
-    def __init__(self, root: object) -> None:
+    def __init__(self, root: object, unopened: Iterable[object] = ()) -> None:
         self.paths: list[Path] = []
         self.containers: list[Any] = []
         self.tensors: dict[Path, Tensor] = {}
-        seen: set[int] = set()
+        seen, closed = set[int](), set(map(id, unopened))
         queue: deque[tuple[Path, Any, bool]] = deque([((), root, False)])
         while queue:
             path, value, is_in_helper = queue.popleft()
@@ -76,7 +77,7 @@ class Contents:
                 value, is_in_helper = vars(value), not is_module
             self.paths.append(path)
             self.containers.append(value)
-            if value and isinstance(value, dict | list):
+            if value and isinstance(value, dict | list) and id(value) not in closed:
                 items = value.items() if isinstance(value, dict) else enumerate(value)
                 found = [(key, each) for key, each in items if not isinstance(each, _DATA)]
                 queue += [((*path, key), each, is_in_helper) for key, each in found]

@@ -104,31 +104,36 @@ def test_by_default_there_are_no_more_workers_than_gpus(
 
 class Devices:
     def seen(self):
-        return os.getenv("CUDA_VISIBLE_DEVICES"), os.getenv("HIP_VISIBLE_DEVICES")
+        return os.getenv("CUDA_VISIBLE_DEVICES"), os.getenv("JAX_PLATFORMS"), gpus.are_for_workers
+
+
+def test_a_local_server_sees_its_hosts_gpus_and_leaves_them_to_the_workers(start):
+    c = start(1, env={"CUDA_VISIBLE_DEVICES": "4,5"}, gpus_per_worker=1)
+    assert c.host(Devices).seen() == ("4,5", "cpu", True)
 
 
 @pytest.mark.parametrize(
-    ("options", "seen"),
-    [
-        ({}, ("", None)),
-        ({"env": {"CUDA_VISIBLE_DEVICES": "4"}, "gpus_per_worker": 1}, ("", None)),
-        ({"env": {"HIP_VISIBLE_DEVICES": "4"}}, ("", "")),
-        ({"server_setup": lambda: os.environ.update(CUDA_VISIBLE_DEVICES="5")}, ("5", None)),
-    ],
+    ("workers", "named", "seen"),
+    [(1, "5", ("4", "cpu", True)), (0, None, ("4", "cpu", True)), (0, "5", ("5", None, False))],
 )
-def test_a_local_server_sees_only_the_gpus_that_its_setup_names(start, options, seen):
-    assert start(1, **options).host(Devices).seen() == seen
-
-
-@pytest.mark.parametrize(("workers", "named", "seen"), [(1, "5", ""), (0, None, ""), (0, "5", "5")])
-def test_a_remote_server_sees_only_the_gpus_named_for_a_host_of_its_own(
+def test_a_remote_server_is_given_only_the_gpus_named_for_a_host_of_its_own(
     start, cluster, host, monkeypatch, workers, named, seen
 ):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name in ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS"):
+        monkeypatch.delenv(name, raising=False)
     c = start(cluster=cluster, env={"CUDA_VISIBLE_DEVICES": "4"})
     devices = {"CUDA_VISIBLE_DEVICES": named} if named else {}
     host(workers=workers, env={"COORDINATOR_TOKEN": TOKEN, **devices})
-    assert c.host(Devices).seen() == (seen, None)
+    assert c.host(Devices).seen() == seen
+
+
+def test_where_the_driver_has_no_file_for_each_gpu_pytorch_counts_them(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("class cuda:\n    device_count = lambda: 3")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(gpus, "_nvidia", list)
+    monkeypatch.setattr(gpus, "_OTHER_DRIVERS", [tmp_path])
+    monkeypatch.setattr(gpus, "count", gpus.count.__wrapped__)
+    assert gpus.fitting({}, 1, 8) == 3 and gpus.assign({}, 1, 2) == {"CUDA_VISIBLE_DEVICES": "2"}
 
 
 # This is PyTorch's own `torch.cuda`, over a driver that only notes which process has started it.

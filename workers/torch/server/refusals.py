@@ -52,9 +52,12 @@ class Journal(TorchDispatchMode):
 
 @contextmanager
 def keeping_the_module(shard: ModelShard) -> Iterator[Journal]:
-    layout, contents = shard.layout, [*map(Contents, shard.optimizers)]
+    layout, states = shard.layout, [each.state for each in shard.optimizers]
+    # Walking the state and the lists of parameters would cost more than all the rest of a call.
+    groups = [group["params"] for each in shard.optimizers for group in each.param_groups]
+    contents = [Contents(each, unopened=[*states, *groups]) for each in shard.optimizers]
     optimizers = [Snapshot(each, ignored=map(id, each.tensors.values())) for each in contents]
-    groups, evaluating = _parameter_ids(shard.optimizers), layout.evaluating()
+    members, evaluating = _parameter_ids(shard.optimizers), layout.evaluating()
     trained = [(each, each.requires_grad) for each in layout.parameters.values()]
     journal = Journal(shard.snapshot.aliases())
     try:
@@ -62,7 +65,7 @@ def keeping_the_module(shard: ModelShard) -> Iterator[Journal]:
             yield journal
     finally:
         try:
-            _check(shard, shard.snapshot.changes(), groups)
+            _check(shard, shard.snapshot.changes(), members)
         except ValueError:
             with torch.no_grad():
                 journal.undo()

@@ -179,7 +179,8 @@ class ModelBlock:
         if not (is_wanted and self._step and self._step.streams(handle)):
             return False
         is_large = len(buckets(copy.writer(0).places.form)) > 1
-        return is_large and copy.shards[0].is_near and copy.wasted_streams < MAX_WASTED_STREAMS
+        is_near = copy.shards[0].is_near and copy.shards[0].device is not None
+        return is_large and is_near and copy.wasted_streams < MAX_WASTED_STREAMS
 
     def _send_ahead(self, draft: Draft, gradients: dict[int, Tensor], full: list[int]) -> None:
         assert self._step is not None

@@ -20,7 +20,7 @@ from workers.torch.layout import ModuleLayout
 from workers.torch.messages import Weights, Wish
 from workers.torch.recipes import ModuleSource, build_module
 from workers.torch.snapshots import Change, Contents, Path, Snapshot, apply_edits
-from workers.torch.tensors import Bundle, are_equal, checksums, is_like, widened
+from workers.torch.tensors import Bundle, are_equal, checksums, is_like, moved, widened
 from workers.torch.worker.determinism import Determinism
 from workers.torch.worker.gradients import FlatWriter
 from workers.torch.worker.hollow import build_hollow
@@ -140,7 +140,9 @@ class WorkingCopy:
 
     def gradients(self) -> dict[str, Tensor]:
         parameters = self.layout.parameters.items()
-        return {name: gradient for name, each in parameters if (gradient := each.grad) is not None}
+        found = {name: gradient for name, each in parameters if (gradient := each.grad) is not None}
+        # A device that has no arenas may not be able to write into one.
+        return found if self.shards[0].device else moved(found, "cpu")
 
     def differences(self) -> dict[str, Tensor]:
         """Each trained parameter as it was loaded, less what it is now."""
@@ -158,14 +160,14 @@ class WorkingCopy:
     def dropped(self, *, training: bool, keeps_trained: bool) -> list[str]:
         """The names of what the block has changed in a way that it clearly meant to last."""
         changes, parameters = self._snapshot.changes(), self.layout.parameters
-        moved = {self.layout.name_of.get(id(it.new)): it for it in changes if it.is_in_place}
-        watched = [name for name in self._checksums if name not in moved]
+        left = {self.layout.name_of.get(id(it.new)): it for it in changes if it.is_in_place}
+        watched = [name for name in self._checksums if name not in left]
         now = checksums([parameters[name] for name in watched])
         written = [at for at, it in zip(watched, now, strict=True) if it != self._checksums[at]]
         # A cast for the sake of one evaluation is no mistake.
         written += [
             name
-            for name, each in moved.items()
+            for name, each in left.items()
             if name and (training or each.old.dtype == each.new.dtype)
             if not are_equal(each.old, each.new)
         ]
