@@ -25,6 +25,16 @@ def put(state: State) -> None:
     torch.set_rng_state(torch.frombuffer(bytearray(of_torch), dtype=torch.uint8))
 
 
+def seed(number: int, device: torch.device) -> None:
+    random.seed(number)
+    numpy.random.seed(number)
+    torch.default_generator.manual_seed(number)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(number)
+    elif device.type != "cpu":
+        torch.manual_seed(number)  # Seeding every kind of device takes milliseconds.
+
+
 @contextmanager
 def kept() -> Iterator[None]:
     state = get()

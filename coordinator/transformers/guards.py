@@ -21,6 +21,8 @@ _FORM = """
 """
 _HARMLESS = frozenset(_FORM.split())
 
+_GRADIENT = vars(torch._C.TensorBase)["grad"]  # noqa: SLF001
+
 _guards: dict[int, Guard] = {}
 
 unseen = torch._C.DisableTorchFunctionSubclass  # noqa: SLF001
@@ -37,11 +39,23 @@ class _Guarded:
         if name not in _HARMLESS:
             found = [*_guarded_among((args, kwargs))]
             for tensor in found:
-                _tell(tensor, is_gradient=name == "grad")
+                _tell(tensor, is_gradient=False)
             if not any(isinstance(each, _Guarded) for each in found) and found:
                 return function(*args, **kwargs or {})  # Its own class may want a say too.
         with unseen():
             return function(*args, **kwargs or {})
+
+    @property
+    def grad(self: Any) -> Any:
+        _tell(self, is_gradient=True)
+        with unseen():
+            return _GRADIENT.__get__(self)
+
+    @grad.setter
+    def grad(self: Any, value: Any) -> None:
+        _tell(self, is_gradient=True)
+        with unseen():
+            _GRADIENT.__set__(self, value)
 
     # These look at the tensor's class before they use it.
 
@@ -66,7 +80,10 @@ def lift(tensor: Tensor) -> None:
 
 
 def _tell(tensor: Tensor, *, is_gradient: bool) -> None:
-    _guards.get(id(tensor), lambda *_: lift(tensor))(tensor, is_gradient)
+    if guard := _guards.get(id(tensor)):
+        guard(tensor, is_gradient)
+    else:
+        lift(tensor)  # Someone has made this one from a guarded tensor's class.
 
 
 def _own_class(tensor: Tensor) -> Any:

@@ -244,10 +244,7 @@ class Hosted:
     def _on_use(self, tensor: Tensor, is_gradient: bool) -> None:
         if is_gradient:
             # No step would ever give a gradient to a parameter outside the model.
-            is_foreign = (
-                self._current.weights.places[id(tensor)] >= self._current.original.parameters
-            )
-            if self._trains and (self.behind or (is_foreign and tensor.requires_grad)):
+            if self.behind or (self._trains and id(tensor) in self._current.original.untrainable):
                 raise ValueError(_NO_GRADIENT)
         elif self.behind == "step" and threading.current_thread() is self._thread:
             raise ValueError(_TOO_EARLY.format("used the weights or the optimizer's state"))

@@ -64,6 +64,9 @@ class Original:
         self.parameters = len([*trainer.model.parameters()])  # The model's own come first.
         self.names, self.momenta = self._hosted_names(packed, built)
         self.tensors = [tensor for _, tensor in self.names.values()]
+        self.untrainable = {
+            id(each) for each in self.tensors[self.parameters :] if each.requires_grad
+        }
         self._check(optimizer)
         self.packed = self._by_place(packed)
         self.optimizer = built and self._by_place(built)
@@ -190,9 +193,8 @@ class Original:
 
     def _check(self, optimizer: Any) -> None:
         weights.refuse_hooks(self.tensors)
-        own = {*map(id, self.tensors[: self.parameters])}
         for each in optimizers.parameters_of(optimizer) if optimizer else ():
-            if each.requires_grad and id(each) in self._known and id(each) not in own:
+            if id(each) in self.untrainable and id(each) in self._known:
                 raise ValueError(
                     "the optimizer trains a parameter that is not the model's, as that of a loss "
                     "with weights of its own. Trainer neither clips, zeroes nor saves such a "

@@ -133,11 +133,12 @@ class _Pickler(coordinator.Pickler):
         self._known, self._why_unsent, self._names = known, why_unsent, names
         self._found: dict[int, Any] = {}
         self._references: dict[int, Any] = {}
+        self._states: set[int] = set()  # A layer pickles a copy of its `__dict__`.
 
     def found_nodes(self) -> list[Any]:
         """An instance stands for its `__dict__`, which the other side makes anew."""
         found = self._found.values()
-        inner = {id(vars(each)) for each in found if type(each).__dictoffset__}
+        inner = {id(vars(each)) for each in found if type(each).__dictoffset__} | self._states
         self.nodes = [each for each in found if id(each) not in inner]
         return self.nodes
 
@@ -175,6 +176,8 @@ class _Pickler(coordinator.Pickler):
         if isinstance(reduced, tuple):
             if isinstance(value, FunctionType):
                 reduced = _with_its_module(value, reduced)
+            if isinstance(value, nn.Module) and len(reduced) > 2:
+                self._states.add(id(reduced[2]))
             if is_code or can_change(type(value)):
                 self._found[id(value)] = value
         return reduced

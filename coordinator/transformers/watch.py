@@ -30,7 +30,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 ITEMS = ABSENT = ...
-GROUP = 64  # So many nodes are compared at once.
+GROUP = 128  # So many nodes are compared at once.
 
 _CONTAINERS = dict, OrderedDict, defaultdict, list, set, deque
 _PLAIN = object, SimpleNamespace, functools.partial, numpy.random.Generator, *_CONTAINERS
@@ -58,8 +58,11 @@ class Watch:
         self._copies = [*map(self._contents, nodes)]
         plain = [at for at, each in enumerate(nodes) if id(each) in hosted or _is_plain(type(each))]
         self._others = sorted({*range(len(nodes))} - {*plain})
-        self._groups = [_Group(plain[at : at + GROUP], nodes) for at in range(0, len(plain), GROUP)]
-        self._group_of = {at: group for group in self._groups for at in group.places}
+        self._groups: list[_Group] = []
+        self._group_of: dict[int, _Group] = {}
+        for at in range(0, len(plain), GROUP):
+            self._add_group(plain[at : at + GROUP])
+        self._max_groups = len(self._groups) + GROUP
 
     def changes(self) -> list[tuple[Edit, Any]]:
         """The edits since each node was last marked, each with the value that it replaces."""
@@ -74,12 +77,19 @@ class Watch:
         return found
 
     def mark(self, edits: Iterable[Edit]) -> None:
-        """Take the nodes of these edits as they are now."""
+        """Take the nodes of these edits as they are now. No other node may have changed."""
         places = {at for each in edits if 0 <= (at := each.node - self._first) < len(self._nodes)}
         for at in places:
             self._copies[at] = self._contents(self._nodes[at])
         for group in {self._group_of[at] for at in places if at in self._group_of}:
-            group.mark()
+            # A few nodes change in every step. Each gets a group of its own, to spare the others.
+            own = [at for at in group.places if at in places]
+            if len(own) == len(group.places) or len(self._groups) >= self._max_groups:
+                group.mark()
+                continue
+            self._groups.remove(group)
+            for part in ([at for at in group.places if at not in places], *([at] for at in own)):
+                self._add_group(part)
 
     def settle(self) -> None:
         """Call this once every change is marked. A value may have given way to an equal one."""
@@ -91,33 +101,43 @@ class Watch:
         """The value that the edit would replace."""
         return self._copies[edit.node - self._first].get(edit.key, ABSENT)
 
+    def _add_group(self, places: list[int]) -> None:
+        self._groups.append(group := _Group(places, self._nodes))
+        self._group_of |= dict.fromkeys(places, group)
+
     def _contents(self, node: Any, *, copy: bool = True) -> dict[Any, Any]:
         return dict(vars(node)) if id(node) in self._hosted else contents(node, copy=copy)
 
 
 class _Group:
+    """Some plain nodes, and all that they referred to when they were marked."""
+
     def __init__(self, places: list[int], nodes: Sequence[Any]) -> None:
         self.places, self.is_suspect = places, False
         own = [nodes[at] for at in places]
         # A hosted tensor's class changes whenever it is guarded, and that is no change of its own.
         self._holders = [each for each in own if not isinstance(each, Tensor)]
+        self._dicts = [each for each in own if type(each) in (dict, defaultdict)]
         self._holders += [vars(each) for each in own if _has_attributes(each)]
-        self._sized = [each for each in self._holders if type(each) in _CONTAINERS]
-        self._dicts = [each for each in self._sized if type(each) in (dict, defaultdict)]
         self.mark()
 
     def mark(self) -> None:
+        # Most nodes are a layer's empty tables of hooks, which are the quickest to look at.
+        containers = [each for each in self._holders if type(each) in _CONTAINERS]
+        self._empty = [each for each in containers if not each]
+        self._sized = [each for each in containers if each]
+        self._full = [each for each in self._holders if type(each) not in _CONTAINERS] + self._sized
         self._marked, self._lengths = self._referents(), [*map(len, self._sized)]
         self.is_suspect = False
 
     def has_changed(self) -> bool:
-        is_alike = [*map(len, self._sized)] == self._lengths
+        is_alike = not any(self._empty) and [*map(len, self._sized)] == self._lengths
         self.is_suspect = not (is_alike and are_identical(self._referents(), self._marked))
         return self.is_suspect
 
     def _referents(self) -> list[Any]:
         # The collector passes over a dict's keys if they are strings.
-        return [*gc.get_referents(*self._holders), *itertools.chain.from_iterable(self._dicts)]
+        return gc.get_referents(*self._full) + [*itertools.chain.from_iterable(self._dicts)]
 
 
 @_cached

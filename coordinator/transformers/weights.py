@@ -134,8 +134,10 @@ class Weights:
 
     def _use(self, tensor: Tensor, is_gradient: bool) -> None:
         self.on_use(tensor, is_gradient)
+        if is_gradient:
+            return
         with self._lock:
-            if not is_gradient and (at := self.places[id(tensor)]) not in self._lent:
+            if (at := self.places[id(tensor)]) not in self._lent:
                 self._fetches += at in self._stale
                 self.fetch([at] if self._fetches <= FETCHED_SINGLY else None)
                 self._lend(at)

@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -97,7 +96,12 @@ class TrainerCopy:
         try:
             with coordinator.current().shield():
                 patches.apply(self._patches, unpatch)
-            with _seeded(f"{trainer.args.seed} {trainer.state.global_step} {key}"), journal.kept():
+            with (
+                _seeded(
+                    f"{trainer.args.seed} {trainer.state.global_step} {key}", self._hosted[0].device
+                ),
+                journal.kept(),
+            ):
                 value = work(trainer, self._extra)
             watch.apply([trainer], hidden)
             changes = self._changes()
@@ -243,8 +247,8 @@ def _without_gradients(trainer: Any) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def _seeded(key: str) -> Iterator[None]:
+def _seeded(key: str, device: torch.device) -> Iterator[None]:
     """The coordinator's own seeds follow its count of steps, which a resumed Trainer does not."""
     with generators.kept():
-        transformers.set_seed(random.Random(key).getrandbits(32))
+        generators.seed(random.Random(key).getrandbits(32), device)
         yield
