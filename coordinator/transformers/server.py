@@ -45,7 +45,7 @@ class Tensors(nn.Module):
 
     def __init__(self, places: Sequence[Place], momenta: Mapping[str, float | None]) -> None:
         super().__init__()
-        self.names = tuple((each.layer, each.key) for each in places)
+        names = []
         for layer, key, value, is_trained in places:
             if layer not in self._modules:
                 self._modules[layer] = nn.Module()
@@ -53,15 +53,19 @@ class Tensors(nn.Module):
             if isinstance(tensor, nn.Parameter):
                 tensor.requires_grad = is_trained
                 self.get_submodule(layer).register_parameter(key, tensor)
+                names.append((layer, "_parameters", key))
             else:
                 self.get_submodule(layer).register_buffer(key, tensor)
+                names.append((layer, "_buffers", key))
+        self.names = tuple(names)
         for layer, momentum in momenta.items():
             vars(self.get_submodule(layer))["momentum"] = momentum
 
 
 def tensors_of(net: Any) -> list[Tensor]:
+    """This goes straight to each layer's tables, since it runs for every batch."""
     layers = net._modules  # noqa: SLF001
-    return [getattr(layers[layer], key) for layer, key in net.names]
+    return [vars(layers[layer])[table][key] for layer, table, key in net.names]
 
 
 def device_of(net: nn.Module) -> torch.device:
