@@ -4,11 +4,13 @@ A guarded tensor has a subclass of its own class for a while, to which PyTorch h
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 # A guard is given the tensor, and whether the use is of its gradient and not of its elements.
 Guard = Callable[[Tensor, bool], None]
@@ -21,11 +23,14 @@ _FORM = """
 """
 _HARMLESS = frozenset(_FORM.split())
 
+# PyTorch does not hand these to the class of the tensor that they copy or take over.
+_UNANNOUNCED = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "__set__"})
+
 _GRADIENT = vars(torch._C.TensorBase)["grad"]  # noqa: SLF001
 
 _guards: dict[int, Guard] = {}
 
-unseen = torch._C.DisableTorchFunctionSubclass  # noqa: SLF001
+unseen = torch._C.DisableTorchFunction  # noqa: SLF001
 
 
 class _Guarded:
@@ -59,6 +64,14 @@ class _Guarded:
 
     # These look at the tensor's class before they use it.
 
+    def detach(self: Any) -> Any:
+        if not torch._C._is_torch_function_all_disabled():  # noqa: SLF001
+            _tell(self, is_gradient=False)
+        detached = _own_class(self).detach(self)
+        # Given what is not exactly a parameter, that constructor wants one of the same class back.
+        is_for_parameter = sys._getframe(1).f_code is nn.Parameter.__new__.__code__  # noqa: SLF001
+        return nn.Parameter(detached, False) if is_for_parameter else detached
+
     def __deepcopy__(self: Any, memo: Any) -> Any:
         _tell(self, is_gradient=False)
         return _own_class(self).__deepcopy__(self, memo)
@@ -66,6 +79,18 @@ class _Guarded:
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         _tell(self, is_gradient=False)
         return _own_class(self).__reduce_ex__(self, protocol)
+
+
+class Announcing(TorchFunctionMode):
+    """In its block and its thread, guards are told of the remaining uses too."""
+
+    def __torch_function__(
+        self, function: Any, _: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if (name := getattr(function, "__name__", None)) in _UNANNOUNCED:
+            for tensor in _guarded_among((args[name == "__set__" :], kwargs)):
+                _tell(tensor, is_gradient=False)
+        return function(*args, **kwargs or {})
 
 
 def put(tensor: Tensor, guard: Guard) -> None:

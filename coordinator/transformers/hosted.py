@@ -23,11 +23,12 @@ from torch import Tensor
 
 import coordinator
 from coordinator import CancellationManager, ClosureCancelled
-from coordinator.transformers import devices, patches, worker
+from coordinator.transformers import devices, guards, patches, worker
 from coordinator.transformers.deferred import OutOfTurn
 from coordinator.transformers.hosting import Hosting
 from coordinator.transformers.optimizers import unwrapped
 from coordinator.transformers.original import Original, Outdated, Sent
+from coordinator.transformers.overrides import replaced
 from coordinator.transformers.worker import Outcome, Turn
 
 MAX_NEEDS = 3  # An attribute whose value is needed so many times in a row is deferred no more.
@@ -36,7 +37,7 @@ NOTICE_SECONDS = 0.25  # How often we ask whether every host has had notice.
 
 _TOO_EARLY = (
     "code in the script has {} between a step's first batch and the optimizer's step, as in "
-    "`on_substep_end` or `on_pre_optimizer_step`. The servers have applied the whole step by then. "
+    "`on_substep_end`, `on_pre_optimizer_step` or a batch's `log`. The whole step has run by then. "
     "Use `on_step_begin`, `on_step_end`, or a step hook of the optimizer."
 )
 _NO_GRADIENT = (
@@ -58,6 +59,7 @@ class Hosted:
         self.on_notice: Callable[[], object] = lambda: None
         # Trainer's own loop has yet to reach the optimizer's step, or to drop the gradients.
         self.behind: Literal["step", "gradients"] | None = None
+        self.is_absorbing = False  # A callback that runs meanwhile does so for a batch's `log`.
         self.hosting: Hosting | None = None
         self._trainer, self._c, self._trains = trainer, c, trains
         self._written: dict[int, Tensor] = {}
@@ -118,13 +120,15 @@ class Hosted:
             self.hosting.weights.lend_held()
             self.hosting.optimizer.note_step()
 
-    def refuse_changes(self, call: Callable[[], Any], *, of_optimizer: bool) -> Any:
+    def refuse_changes(self, call: Callable[[], Any], *, is_before_batches: bool) -> Any:
         """Calls the user's code at a point where its changes would come too late for the step."""
 
         def described() -> object:
-            if of_optimizer and self._current.optimizer:
-                return _dumps(self._current.optimizer.settings())
-            return _dumps(self._current.original.brief(None, self._deferred).brief.packed)
+            hosting = self._current
+            with guards.unseen():
+                trained = hosting.original.trained()
+                brief = is_before_batches and hosting.original.brief(None).brief.packed
+            return _dumps((brief, trained, hosting.optimizer and hosting.optimizer.settings()))
 
         try:
             before, result = described(), call()
@@ -233,7 +237,8 @@ class Hosted:
         return [each for each in step.values if each is not None]
 
     def _absorb(self, sent: Sent, outcome: Outcome) -> Any:
-        changed = self._current.original.absorb(sent, outcome)
+        with replaced(self, is_absorbing=True):
+            changed = self._current.original.absorb(sent, outcome)
         self._deferred |= {name for name in changed if self._needs[name] < MAX_NEEDS}
         return outcome.value
 

@@ -83,8 +83,11 @@ class Run:
 
     def call_event(self, event: str, *args: Any, **kwargs: Any) -> Any:
         hosted, call = self._hosted, partial(self._call_event, event, *args, **kwargs)
-        if event in _WITHIN_A_STEP and hosted.behind and self._is_users(event):
-            control = hosted.refuse_changes(call, of_optimizer=event == "on_pre_optimizer_step")
+        is_early = hosted.is_absorbing or (event in _WITHIN_A_STEP and hosted.behind)
+        if is_early and self._is_users(event):
+            control = hosted.refuse_changes(
+                call, is_before_batches=event != "on_pre_optimizer_step"
+            )
         else:
             control = call()
         is_stopped = control.should_epoch_stop or control.should_training_stop

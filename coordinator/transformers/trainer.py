@@ -15,7 +15,7 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from coordinator import ClosureCancelled, Coordinator, ServerLost
-from coordinator.transformers import arguments, devices, folders, loading, local
+from coordinator.transformers import arguments, devices, folders, guards, loading, local
 from coordinator.transformers.evaluating import Predicted
 from coordinator.transformers.hosted import Hosted
 from coordinator.transformers.optimizers import unwrapped
@@ -26,8 +26,8 @@ from coordinator.transformers.run import Run
 MAX_SERVER_LOSSES = 3  # This many with no newer checkpoint between them end the training.
 
 _NO_WAY_BACK = (
-    "Training could not go on from a checkpoint. Run the script again to resume, and lower "
-    "`save_steps` to lose less."
+    "Training could not go on from a checkpoint, and `trainer.model` has lost its trained weights. "
+    "Run the script again to resume, and lower `save_steps` to lose less."
 )
 
 _Base: Any = transformers.Trainer if TYPE_CHECKING else object
@@ -132,6 +132,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             stack.enter_context(overridden(self, **steps))
             stack.enter_context(replaced(self.callback_handler, call_event=run.call_event))
             stack.enter_context(run.catching_sigterm())
+            stack.enter_context(guards.Announcing())
             try:
                 return super().train(checkpoint, *args, **kwargs)
             except ServerLost:

@@ -6,8 +6,12 @@ back. So any write is seen, and code that uses no tensor costs no transfer.
 
 A guard cannot see a use of an alias, such as a `state_dict` that a callback has kept. A tensor that
 has an alias is *held*: it is fetched and lent after every step.
+
+A trained parameter that goes unused for a whole step gives its memory back, until it is fetched.
 """
 
+import ctypes
+import mmap
 import threading
 import zlib
 from collections import Counter
@@ -21,11 +25,13 @@ from torch import Tensor
 
 from coordinator.transformers import guards, server
 
-MAX_MESSAGE_BYTES = 2**26  # A larger tensor goes alone.
+MAX_MESSAGE_BYTES = 2**24  # A larger tensor goes alone.
+MIN_EMPTIED_BYTES = 2**16
 FETCHED_SINGLY = (
     4  # Code that uses more tensors than this after one step gets all the rest at once.
 )
 
+_LIBC = ctypes.CDLL(None)
 _HOOKED = (
     "a parameter has a hook from `register_hook`, which cannot be sent to a worker. Change the "
     "gradient in a step hook of the optimizer instead."
@@ -45,7 +51,9 @@ class Weights:
         self._call = call
         self._lock = threading.RLock()
         self._stale: set[int] = set()
+        self._emptied: set[int] = set()
         self._forms = [(each.shape, each.dtype) for each in tensors]
+        self._small = {at for at, each in enumerate(tensors) if each.nbytes < MIN_EMPTIED_BYTES}
         self._lent: dict[int, object] = {}  # Their checksums, or None while they are only read.
         self._held: list[int] = []
         self._fetches = 0
@@ -60,8 +68,11 @@ class Weights:
         self.lend_held()
 
     def close(self) -> None:
+        """A weight that could not be fetched becomes NaN, so that nobody takes it for trained."""
         for each in self.tensors:
             guards.lift(each)
+        for at in self._emptied:
+            self.tensors[at].data.fill_(torch.nan)
 
     def send(self, places: Iterable[int]) -> None:
         for part in self.in_messages(places):
@@ -89,7 +100,9 @@ class Weights:
         return self._written | now
 
     def note_step(self, changed: Iterable[int]) -> None:
-        with self._lock:
+        with self._lock, guards.unseen():
+            for at in self._stale - self._emptied - self._small:
+                self._empty(at)
             self._stale.update(changed)
             self._written |= self._stale
             self._take_back({*self._lent, *self._held})
@@ -106,6 +119,7 @@ class Weights:
                 for at, value in zip(part, self._call(partial(server.read, part)), strict=True):
                     self.tensors[at].data.copy_(value)
                 self._stale.difference_update(part)
+                self._emptied.difference_update(part)
 
     @contextmanager
     def read_only(self) -> Iterator[None]:
@@ -152,6 +166,18 @@ class Weights:
         for at in places:
             self._held += [at] * self._is_held(at)
             guards.put(self.tensors[at], self._use)
+
+    def _empty(self, at: int) -> None:
+        """Its pages then read as zeros. Freeing the storage would let a stray read crash."""
+        tensor = self.tensors[at]
+        is_alone = (
+            self._sharers[memory := _memory(tensor)] == 1 and memory and not self._is_held(at)
+        )
+        if is_alone and tensor.is_cpu and tensor.requires_grad and tensor.is_contiguous():
+            start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+            size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            self._emptied.add(at)
+            _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
     def _is_held(self, at: int) -> bool:
         with guards.unseen():
