@@ -33,6 +33,7 @@ class Hosting:
             partial(server.Tensors, original.places(), original.momenta),
             optimizer and partial(server.build_optimizer, type(optimizer), original.optimizer),
             device=device,
+            deterministic=device == "cuda",  # A Trainer always has a seed, unlike a coordinator.
             clip_norm=self._clip_norm,
             nonfinite="apply",
             replicated=True,

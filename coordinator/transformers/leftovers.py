@@ -52,6 +52,8 @@ def refuse_parameters(packed: Packed) -> None:
 
 
 def _is_scratch(node: Any, edit: Edit, was: Any) -> bool:
+    if edit.key == "requires_grad":
+        return False
     if isinstance(node, nn.Parameter) or type(node).__module__.startswith("bitsandbytes"):
         return True  # A quantized layer sets its state up from its weight.
     if isinstance(node, dict) and edit.key is ITEMS:

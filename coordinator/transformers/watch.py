@@ -137,7 +137,7 @@ class _Group:
 
     def _referents(self) -> list[Any]:
         # The collector passes over a dict's keys if they are strings.
-        return gc.get_referents(*self._full) + [*itertools.chain.from_iterable(self._dicts)]
+        return [*gc.get_referents(*self._full), *itertools.chain.from_iterable(self._dicts)]
 
 
 @_cached
@@ -202,7 +202,7 @@ def apply(nodes: Sequence[Any], edits: Iterable[Edit]) -> None:
             _refill(node, value)
         elif isinstance(node, FunctionType) and key.startswith(_CELL):
             (node.__closure__ or ())[int(key.removeprefix(_CELL))].cell_contents = value
-        elif isinstance(node, type):
+        elif isinstance(node, type) or (isinstance(node, Tensor) and key == "requires_grad"):
             delattr(node, key) if value is ABSENT else setattr(node, key, value)
         elif key in _slots(type(node)):
             delattr(node, key) if value is ABSENT else object.__setattr__(node, key, value)

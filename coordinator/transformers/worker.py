@@ -92,7 +92,7 @@ class TrainerCopy:
         own, journal = vars(trainer), Journal(trainer, brief.deferred)
         hidden = [Edit(0, name, own.get(name, ABSENT)) for name in (*brief.deferred, "log")]
         own.update(journal.given, log=journal.log)
-        changes = None
+        changes, flags = None, [each.requires_grad for each in self._hosted]
         try:
             with coordinator.current().shield():
                 patches.apply(self._patches, unpatch)
@@ -105,7 +105,7 @@ class TrainerCopy:
                 value = work(trainer, self._extra)
             watch.apply([trainer], hidden)
             changes = self._changes()
-            edits = leftovers.to_carry(self._nodes, changes, may_change)
+            edits = leftovers.to_carry(self._nodes, changes + self._frozen_since(flags), may_change)
             return Outcome(value, *self._pickled(journal, edits))
         finally:
             with coordinator.current().shield():
@@ -143,6 +143,14 @@ class TrainerCopy:
 
     def _changes(self) -> list[tuple[Edit, Any]]:
         return self._watch.changes() + self._watch_of_added.changes()
+
+    def _frozen_since(self, flags: list[bool]) -> list[tuple[Edit, Any]]:
+        """The changes to `requires_grad`. The end of the block undoes those."""
+        return [
+            (Edit(self._known[id(each)], "requires_grad", not was), was)
+            for each, was in zip(self._hosted, flags, strict=True)
+            if each.requires_grad != was and torch.is_grad_enabled() and id(each) in self._known
+        ]
 
     def _undo(self, changes: list[tuple[Edit, Any]]) -> None:
         if all(watch.can_apply(self._nodes[each.node], each) for each, _ in changes):
@@ -187,7 +195,7 @@ def _train(
     model: Model[Any], copy: TrainerCopy, job: tuple[bytes, bytes], *, is_rehearsal: bool
 ) -> Outcome:
     brief, (turn, inputs) = map(pickle.loads, job)
-    with suppress(_Discarded), model.step() as net:
+    with suppress(_Discarded), _strictly(model.step) as net:
         work = partial(_training_step, turn, inputs)
         outcome = copy.run(net, brief, f"rank {turn.rank}", turn.may_change, work)
         if is_rehearsal or all(each.grad is None for each in net.parameters()):
@@ -206,7 +214,7 @@ def predict(
     batch: tuple[int, Any], model: Model[Any], copy: TrainerCopy, brief: Brief
 ) -> Outcome | OutOfTurn:
     try:
-        with model.evaluate() as net:
+        with _strictly(model.evaluate) as net:
             work = partial(_prediction_step, batch[1])
             return copy.run(net, brief, f"batch {batch[0]}", True, work)
     except OutOfTurn as error:  # Raised, it would cancel the user's other closures.
@@ -222,6 +230,23 @@ def _prediction_step(inputs: Any, trainer: Any, options: tuple[Any, ...]) -> Any
     if preprocess is not None and logits is not None:
         logits = preprocess(logits, labels)
     return send_to_device((loss, logits, labels), "cpu")
+
+
+@contextmanager
+def _strictly(block: Callable[..., Any]) -> Iterator[nn.Module]:
+    """A block that may not change a parameter, with advice that suits a Trainer's user."""
+    is_done = False
+    try:
+        with block(strict=True) as net:
+            yield net
+            is_done = True
+    except ValueError as error:
+        if not is_done:
+            raise
+        raise ValueError(
+            "a batch has changed a parameter, which no other batch or step would see. Change it in "
+            "a callback's `on_step_end`, or in a step hook of the optimizer."
+        ) from error
 
 
 class _NoGradients(TorchFunctionMode):

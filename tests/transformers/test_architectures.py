@@ -186,10 +186,8 @@ def job_of(name, folder):
 def test_it_trains_predicts_and_resumes(c, both, tmp_path, name):
     ours, stock = both(lambda folder: job_of(name, folder))
     jobs.assert_alike(ours, stock)
-    mine, theirs = (
-        each.predict(each.train_dataset[:6], ["image_outputs", "past_key_values"])
-        for each in (ours, stock)
-    )
+    ignored = ["image_outputs"] if "Llava" in name else None  # Trainer cannot gather those.
+    mine, theirs = (each.predict(each.train_dataset[:6], ignored) for each in (ours, stock))
     np.testing.assert_allclose(mine.predictions, theirs.predictions, atol=1e-3)
     assert mine.metrics["test_loss"] == pytest.approx(theirs.metrics["test_loss"], rel=1e-3)
     resumed = Trainer(**job_of(name, tmp_path / "resumed"), coordinator=c)

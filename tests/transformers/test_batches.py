@@ -111,6 +111,16 @@ def test_what_is_made_once_or_left_for_the_loss_lets_batches_run_at_once(both):
         assert_alike(*both(short_job, stock=Hooked))
 
 
+def test_a_batch_may_freeze_a_parameter_for_good(both):
+    def freeze(self, loss):
+        if self.state.global_step == 2 and self.accelerator.sync_gradients:
+            self.model.model.norm.weight.requires_grad_(False)
+
+    ours, stock = both(short_job, stock=doing(freeze))
+    assert_alike(ours, stock)
+    assert not ours.model.model.norm.weight.requires_grad
+
+
 def test_a_batch_may_stop_the_training_or_have_no_gradient(both):
     class Own(transformers.Trainer):
         def training_step(self, model, inputs, num_items_in_batch=None):
@@ -145,6 +155,7 @@ def clamp(self, loss):
 REFUSED = {
     "an iterator": (doing(lambda self, loss: loss * next(self.n), n=itertools.count), "type count"),
     "a new parameter": (doing(make_a_parameter), "has made a parameter"),
+    "a parameter's elements": (doing(clamp), "has changed a parameter"),
     "the gradients": (Clipping, "uses a parameter's `grad`"),
 }
 

@@ -15,6 +15,7 @@ transformers = pytest.importorskip("transformers")
 import torch  # noqa: E402
 from transformers.trainer_utils import get_last_checkpoint  # noqa: E402
 
+from coordinator import ServerLost  # noqa: E402
 from coordinator.transformers import Trainer  # noqa: E402
 from tests.support import wait_until  # noqa: E402
 from tests.transformers import jobs  # noqa: E402
@@ -125,6 +126,22 @@ def test_the_losses_are_true_after_going_back_to_the_last_checkpoint(c, make):
         assert hurt.train().training_loss == pytest.approx(expected)
     assert jobs.logs(hurt)[:2] == jobs.logs(calm)[:2]
     assert make("hurt", **options).train(True).training_loss == pytest.approx(expected)
+
+
+def test_weights_that_are_lost_with_no_checkpoint_cannot_pass_for_trained(c, make):
+    kill = On("on_step_end", lambda: jobs.kill_the_replica(c), [3])
+    trainer = make("run", kill, model=jobs.llama(intermediate_size=2048))
+    with pytest.raises(ServerLost, match="has lost its trained weights"):
+        trainer.train()
+    assert trainer.model.model.layers[0].mlp.up_proj.weight.isnan().all()
+
+
+def test_large_weights_come_back_whole_after_their_memory_was_given_back(both):
+    def job(folder):
+        model = jobs.llama(intermediate_size=2048, initializer_range=0.02)
+        return jobs.short_job(folder, model, max_steps=7, save_strategy="steps", save_steps=3)
+
+    jobs.assert_alike(*both(job))
 
 
 def test_a_teacher_and_a_base_that_callbacks_have_changed_are_resumed(make, tmp_path):
