@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from workers.common.remote.handles import Handle
-from workers.torch.tensors import checksums, is_like, is_plain
+from workers.torch.tensors import checksums, is_like, is_plain, places_of
 
 Path = tuple[Any, ...]  # The keys that lead from the module to a value.
 Edits = dict[Path, Any]
@@ -98,8 +98,7 @@ class Snapshot:
         skipped, unseen = set(without_values), set(ignored)
         seen = {path: each for path, each in contents.tensors.items() if id(each) not in unseen}
         self._paths, self._tensors = [*seen], [*seen.values()]
-        self._aliases = [each.detach() for each in self._tensors]
-        self._addresses = [*map(Tensor.data_ptr, self._tensors)]
+        self.follow_moves()
         self._hooks = [[dict(each or ()) for each in _hooks(it)] for it in self._tensors]
         self._had_hooks = any(map(any, self._hooks))
         kept = (at for at, each in enumerate(self._tensors) if id(each) not in skipped)
@@ -144,7 +143,7 @@ class Snapshot:
     def follow_moves(self) -> None:
         """Take the tensors' present memory for the right one."""
         self._aliases = [each.detach() for each in self._tensors]
-        self._addresses = [*map(Tensor.data_ptr, self._tensors)]
+        self._places = places_of(self._tensors)
 
     def _changed_containers(self) -> Iterator[tuple[Path, Any, Any]]:
         # This gathers every item of every container in one call, which is what makes it cheap.
@@ -159,12 +158,10 @@ class Snapshot:
 
     def _moved(self) -> list[int]:
         """Those whose `data` has been replaced, as by a cast."""
-        tensors, aliases = self._tensors, self._aliases
-        is_there = [*map(Tensor.data_ptr, tensors)] == self._addresses
-        if is_there and all(map(Tensor.is_set_to, tensors, aliases)):
+        if (now := places_of(self._tensors)) == self._places:
             return []
-        pairs = enumerate(zip(tensors, aliases, strict=True))
-        return [at for at, (it, old) in pairs if it.device != old.device or not it.is_set_to(old)]
+        pairs = zip(zip(*now, strict=True), zip(*self._places, strict=True), strict=True)
+        return [at for at, (new, old) in enumerate(pairs) if new != old]
 
     def _written(self) -> list[int]:
         now = checksums([self._aliases[at] for at in self._values])

@@ -1,5 +1,6 @@
 """Comparing, moving and sending many tensors at once, with one transfer for each device."""
 
+import operator
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -39,6 +40,11 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 def is_like(one: Any, other: Any) -> bool:
     are_tensors = isinstance(one, Tensor) and isinstance(other, Tensor)
     return are_tensors and one.shape == other.shape and one.dtype == other.dtype
+
+
+def places_of(tensors: Sequence[Tensor]) -> list[list[Any]]:
+    """Their addresses, shapes and strides. A cast or a new `data` changes one of those."""
+    return [[*map(each, tensors)] for each in (Tensor.data_ptr, Tensor.size, Tensor.stride)]
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -102,7 +108,8 @@ def are_equal(first: Tensor, second: Tensor) -> bool:
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """A GPU does this in a few kernels, provided that each call has one dtype."""
-    for group in by_kind(range(len(targets)), targets):
+    is_alike = len(set(map(operator.attrgetter("dtype"), targets))) == 1
+    for group in [range(len(targets))] if is_alike else by_kind(range(len(targets)), targets):
         torch._foreach_copy_([targets[at] for at in group], [sources[at] for at in group])
 
 

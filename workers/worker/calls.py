@@ -82,7 +82,12 @@ class Calls:
 
     def _invoke(self, call: Call, owner: Attempt | None) -> Invoke:
         invoke = Invoke(0, call.remote.handle, call.method, b"", self._stamp(call, owner))
-        if self._is_seeded and owner is not None and not in_dataset_function.get():
+        if (
+            self._is_seeded
+            and call.is_seeded
+            and owner is not None
+            and not in_dataset_function.get()
+        ):
             invoke.seed = _seed_for(call, owner)
         return invoke
 

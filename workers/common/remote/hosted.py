@@ -25,6 +25,7 @@ class Call(NamedTuple):
     method: str
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     weight: float = 1.0  # As a contribution to a mean, it counts this much.
+    is_seeded: bool = True  # Seeding costs more than a method that runs none of the user's code.
 
     @property
     def name(self) -> str:

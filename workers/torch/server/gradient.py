@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from workers.arenas.flats import Flat
+from workers.arenas.flats import Flat, regions
 from workers.arenas.slots import Slots
 from workers.torch.layout import ModuleLayout
 from workers.torch.norms import squared_norms
@@ -26,6 +26,7 @@ class Gradient:
         self._parameters, self._divisor = layout.parameters, divisor
         self._others = {name: each for name, each in others.items() if each is not None}
         self._sums: dict[str, Tensor] = {}
+        self._regions = [flat[each] for flat in flats[-1:] for each in regions(flat.form)]
         # There are several flats only if the trained parameters have changed within the step.
         for flat in flats:
             places = layout.gradients(flat.form.key)
@@ -48,14 +49,14 @@ class Gradient:
 
     def take(self, scale: float) -> None:
         """A parameter without a gradient is skipped by the optimizer, weight decay and all."""
-        means = [widened(each) for each in self._sums.values()]
-        if means and scale != 1:
-            torch._foreach_mul_(means, scale / self._divisor)
-        elif means and self._divisor != 1:
-            torch._foreach_div_(means, self._divisor)
-        gradients = dict(zip(self._sums, means, strict=True))
+        gradients, divided = self._sums, self._regions
+        if any(each.itemsize < 4 for each in divided):
+            gradients = {name: widened(each) for name, each in gradients.items()}
+            divided = [*gradients.values()]
+        for each in divided if (scale, self._divisor) != (1, 1) else ():
+            each.div_(self._divisor) if scale == 1 else each.mul_(scale / self._divisor)
         gradients |= {at: it if scale == 1 else it * scale for at, it in self._others.items()}
-        self._sums, self._others = {}, {}
+        self._sums, self._others, self._regions = {}, {}, []
         for name, gradient in gradients.items():
             if (parameter := self._parameters[name]).requires_grad:
                 parameter.grad = _like(parameter, gradient)

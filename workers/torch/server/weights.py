@@ -14,6 +14,7 @@ from torch import Tensor
 
 from workers.arenas.memory import HOST, Arena, Device, new_id
 from workers.torch.layout import ModuleLayout
+from workers.torch.tensors import places_of
 
 
 class SharedWeights:
@@ -26,8 +27,9 @@ class SharedWeights:
         self.absent: frozenset[str] = frozenset()
         self.version = new_id()
         self._time = self.clock.memory.view(torch.int64).numpy()
-        self._addresses = [self.arena.memory.data_ptr() + at for at in self._starts.values()]
-        self._forms = [self._specs[name][1:] for name in self._starts]
+        self._places = places_of(
+            [self._specs[at].view(self.arena.memory, it) for at, it in self._starts.items()]
+        )
         self._storages: dict[str, weakref.ref[torch.UntypedStorage]] = {}
         self._mirrors: dict[Device, Arena] = {}
         self._stale: dict[
@@ -44,12 +46,12 @@ class SharedWeights:
         self._time[0] = self.version
 
     def end_write(self, parameters: Mapping[str, Tensor], only_trained: bool) -> None:
-        own = [parameters[name] for name in self._starts]
-        is_in_place = [*map(Tensor.data_ptr, own)] == self._addresses
-        if not (is_in_place and [(each.shape, each.stride()) for each in own] == self._forms):
-            self._take_back(parameters)
-        else:
-            self.absent = frozenset()
+        now, self.absent = places_of([parameters[name] for name in self._starts]), frozenset()
+        if now != self._places:
+            pairs = zip(
+                self._starts, zip(*now, strict=True), zip(*self._places, strict=True), strict=True
+            )
+            self._take_back(parameters, {name for name, new, old in pairs if new != old})
         for device in self._mirrors:
             written = (
                 it for it in self._starts if parameters[it].requires_grad or not only_trained
@@ -78,15 +80,12 @@ class SharedWeights:
         self._storages[name] = weakref.ref(view.untyped_storage())
         return view
 
-    def _take_back(self, parameters: Mapping[str, Tensor]) -> None:
+    def _take_back(self, parameters: Mapping[str, Tensor], away: set[str]) -> None:
         """A parameter leaves the arena when its `data` is assigned.
 
         The user's code may have kept the old tensor or the new one, and count on what that holds.
         Such a parameter stays where it is, and is sent to the workers by value.
         """
-        places = zip(self._starts, self._addresses, self._forms, strict=True)
-        found = ((name, parameters[name], address, form) for name, address, form in places)
-        away = {at for at, it, *place in found if place != [it.data_ptr(), (it.shape, it.stride())]}
         left = {}
         for name in [name for name in away if self._storages[name]() is None]:
             each = parameters[name]

@@ -17,7 +17,7 @@ from workers.common.values.generators import seed_torch
 from workers.common.values.nests import Gathered
 from workers.torch.norms import squared_norms
 from workers.torch.tensors import Bundle
-from workers.torch.worker.gradients import BucketStream, is_dense
+from workers.torch.worker.gradients import BucketStream, are_dense
 from workers.torch.worker.parameters import Delivery
 from workers.torch.worker.tables import LazyTable
 from workers.torch.worker.working_copy import WorkingCopy
@@ -255,12 +255,13 @@ class ModelBlock:
         """What goes in the flat is taken out of `gradients`."""
         copy, origin = self._copy, draft.flat.origin
         names = (writer := copy.writer(shard)).places.names
-        dense = [gradients.pop(it) if is_dense(gradients.get(it)) else None for it in names]
+        dense: list[Tensor | None] = [gradients.pop(name, None) for name in names]
+        for at in [] if are_dense(dense) else range(len(names)):
+            if (each := dense[at]) is not None and not are_dense([each]):
+                gradients[names[at]], dense[at] = each, None
         writer.write(draft, dense, self._weight, self._stream.streamed if self._stream else set())
         if self._stream and self._stream.streamed:
             copy.wasted_streams = 0 if draft.flat.origin == origin else copy.wasted_streams + 1
-        for name in names:  # The next forward pass can use their memory.
-            copy.layout.parameters[name].grad = None
 
     def _drafts(self) -> Calling[list[Draft | None]]:
         """The attempt's flat for each shard that has dense gradients. It leases those it lacks."""
@@ -284,10 +285,13 @@ class ModelBlock:
         return [own.get(writer.places.form) for own, writer in zip(kept, writers, strict=True)]
 
     def _contribution(self, shard: int, update: object) -> Call:
-        return self._call(shard, self._copy.blueprint.method, update)._replace(weight=self._weight)
+        method = self._copy.blueprint.method
+        return Call(self._shards.remotes[shard], method, ((update,), {}), self._weight)
 
     def _call(self, shard: int, method: str, *arguments: object) -> Call:
-        return Call(self._shards.remotes[shard], method, (arguments, {}))
+        return Call(
+            self._shards.remotes[shard], method, (arguments, {}), is_seeded=method == "pull"
+        )
 
 
 @contextmanager

@@ -6,6 +6,7 @@ streamed is compared at the end. If it differs, the flat is written again under 
 """
 
 import bisect
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -126,7 +127,7 @@ class BucketStream:
 
     def _add(self, at: int, parameter: Tensor) -> None:
         is_new = at not in self.streamed and at not in self._unwritten
-        if not (is_new and is_dense(gradient := parameter.grad)):
+        if not (is_new and are_dense([gradient := parameter.grad])):
             return
         assert gradient is not None
         self._unwritten[at] = gradient
@@ -139,8 +140,9 @@ class BucketStream:
                 self._send(gradients, full)
 
 
-def is_dense(gradient: Tensor | None) -> bool:
-    return type(gradient) is Tensor and gradient.layout is torch.strided
+def are_dense(gradients: Sequence[Tensor | None]) -> bool:
+    are_plain = set(map(type, gradients)) == {Tensor}
+    return are_plain and set(map(operator.attrgetter("layout"), gradients)) == {torch.strided}
 
 
 def _scaled(gradient: Tensor, weight: float) -> Tensor:
