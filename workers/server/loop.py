@@ -25,7 +25,7 @@ from workers.server.replica import Later, Replica
 from workers.server.transfers import Slow
 from workers.wire.protocol.base import Message, Reply, Request, Stop
 from workers.wire.protocol.replicas import Fetch, Follow, Reduce
-from workers.wire.protocol.server import Fence, Fenced, Listening, Received, Settled
+from workers.wire.protocol.server import Fence, Fenced, Invoke, Listening, Received, Settled
 from workers.wire.protocol.steps import Addend, BucketsReady
 from workers.wire.serialization import failures
 from workers.wire.transport.link import Link
@@ -91,11 +91,12 @@ class Server:
             self._answer(self._held_back.popleft(), self._reply)
             return
         request, send = self._waiting.popleft()
-        if send == self._reply and self._is_blocked:
+        is_coordinators = send == self._reply
+        if is_coordinators and self._is_blocked:
             self._held_back.append(request)
-        elif send != self._reply and self._replica.must_wait(request):
+        elif not is_coordinators and self._replica.must_wait(request):
             self._early.append((request, send))
-        elif isinstance(request, Fetch):
+        elif type(request) is Fetch:
             self._replica.serve_peer(request, send)
         else:
             self._answer(request, send)
@@ -105,6 +106,8 @@ class Server:
         try:
             if self._objects.setup_failure is not None:
                 answer = Reply(request.number, failure=self._objects.setup_failure)
+            elif type(request) is Invoke:  # This is by far the commonest.
+                answer = self._objects.answer(request)
             else:
                 answer = self._replica.answer(request) or self._objects.answer(request)
         except Exception as error:

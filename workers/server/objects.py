@@ -117,8 +117,11 @@ class Objects:
         try:
             args, kwargs = unpack(invoke.arguments)
             method = partial(digest, target, None) if name == DIGEST else getattr(target, name)
-            with seeded(invoke.seed):
+            if invoke.seed is None:
                 result = method(*args, **kwargs)
+            else:
+                with seeded(invoke.seed):
+                    result = method(*args, **kwargs)
             answer = pack(result.value if type(result) in _WRAPPERS else result)
         except BaseException as error:
             # It may have changed something first, so it is remembered like any other write.

@@ -2,14 +2,14 @@
 
 import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from workers.common.remote.hosted import Call, Caller
 from workers.common.remote.methods import Access
 from workers.process.interrupts import InterruptGuard
-from workers.wire.protocol.server import Invoke, Stamp
+from workers.wire.protocol.server import Invoke
 from workers.wire.protocol.worker import REPLICATED, StepRank
 from workers.wire.serialization.payloads import Buffers, pack
 from workers.worker.attempts import Attempt, Attempts, in_dataset_function, seed_of
@@ -48,7 +48,9 @@ class Calls:
         self, holder: Attempt | None, calls: Sequence[Call], finish: Callable[[list[Any]], Any]
     ) -> Any:
         owner = self._attempts.owner(holder)
-        is_write = any(call.access is not Access.READ for call in calls)
+        is_write = False
+        for call in calls:
+            is_write |= call.remote.methods[call.method] is not Access.READ
         if is_write and in_dataset_function.get():
             raise RuntimeError(
                 f"a dataset's function cannot write to {calls[0].remote.name!r}, as it is run "
@@ -66,41 +68,40 @@ class Calls:
             )
         # Writes are numbered here, in the order of the code. The threads that carry an async
         # closure's calls would number them differently on each attempt.
-        invokes = [self._invoke(call, owner) for call in calls]
+        outgoing = [self._outgoing(call, owner) for call in calls]
+        if not self._waiter.is_async:
+            return self._complete(calls, outgoing, owner, is_write, finish)
+        work = partial(self._complete, calls, outgoing, owner, is_write, finish)
+        return self._waiter.run(work, name=calls[0].name if calls else "call")
 
-        def complete() -> Any:
-            # Only a write is sure to have left before the call returns.
-            buffers = Buffers.BORROW if is_write and self._servers.are_remote else Buffers.COPY
-            outgoing = []
-            with self._guard.mask():
-                for call, invoke in zip(calls, invokes, strict=True):
-                    invoke.arguments = pack(call.arguments, buffers)
-                    outgoing.append(Outgoing(invoke.handle, call.remote.name, invoke))
-            return finish(self._servers.exchange(outgoing, owner, is_write))
+    def _complete(
+        self,
+        calls: Sequence[Call],
+        outgoing: list[Outgoing],
+        owner: Attempt | None,
+        is_write: bool,
+        finish: Callable[[list[Any]], Any],
+    ) -> Any:
+        # Only a write is sure to have left before the call returns.
+        buffers = Buffers.BORROW if is_write and self._servers.are_remote else Buffers.COPY
+        with self._guard:
+            for call, (_, _, invoke) in zip(calls, outgoing, strict=True):
+                invoke.arguments = pack(call.arguments, buffers)  # type: ignore[attr-defined]
+        return finish(self._servers.exchange(outgoing, owner, is_write))
 
-        return self._waiter.run(complete, name=calls[0].name if calls else "call")
-
-    def _invoke(self, call: Call, owner: Attempt | None) -> Invoke:
-        invoke = Invoke(0, call.remote.handle, call.method, b"", self._stamp(call, owner))
-        if (
-            self._is_seeded
-            and call.is_seeded
-            and owner is not None
-            and not in_dataset_function.get()
-        ):
+    def _outgoing(self, call: Call, owner: Attempt | None) -> Outgoing:
+        remote, access = call.remote, call.access
+        invoke = Invoke(0, remote.handle, call.method, b"")
+        if access is not Access.READ:
+            invoke.stamp = stamp = self._servers.stamp(owner)
+            if owner is not None:
+                owner.has_written, stamp.is_idempotent = True, access is Access.IDEMPOTENT
+                if not stamp.is_idempotent:
+                    stamp.sequence = next(owner.writes[remote.handle])
+                    stamp.fingerprint = _fingerprint(call)
+        if self._is_seeded and call.is_seeded and owner and not in_dataset_function.get():
             invoke.seed = _seed_for(call, owner)
-        return invoke
-
-    def _stamp(self, call: Call, owner: Attempt | None) -> Stamp | None:
-        if call.access is Access.READ:
-            return None
-        stamp = self._servers.stamp(owner)
-        if owner is not None:
-            owner.has_written, stamp.is_idempotent = True, call.access is Access.IDEMPOTENT
-            if not stamp.is_idempotent:
-                stamp.sequence = next(owner.writes[call.remote.handle])
-                stamp.fingerprint = _fingerprint(call)
-        return stamp
+        return Outgoing(remote.handle, remote.name, invoke)
 
 
 def _seed_for(call: Call, owner: Attempt) -> str:
@@ -110,19 +111,19 @@ def _seed_for(call: Call, owner: Attempt) -> str:
 
 def _fingerprint(call: Call) -> int:
     """A checksum of the small arguments. Arrays are left out: a retry's gradient may differ."""
-    return zlib.crc32(ascii([*_small_parts(call.arguments, FINGERPRINT_DEPTH)]).encode())
+    parts: list[object] = []
+    _add_small_parts(call.arguments, FINGERPRINT_DEPTH, parts)
+    return zlib.crc32(ascii(parts).encode())
 
 
-def _small_parts(value: Any, depth: int) -> Iterator[object]:
-    kind = type(value)
-    if kind in (tuple, list, dict):
-        if depth and value:
-            for item in itertools.islice(
-                value.values() if kind is dict else value, FINGERPRINT_ITEMS
-            ):
-                yield from _small_parts(item, depth - 1)
-    elif kind is str or kind is int:
-        if (len(value) if kind is str else value.bit_length()) <= FINGERPRINT_LENGTH:
-            yield value
-    elif kind in (float, bool):
-        yield value
+def _add_small_parts(items: Iterable[Any], depth: int, parts: list[object]) -> None:
+    for value in itertools.islice(items, FINGERPRINT_ITEMS):
+        kind = type(value)
+        if kind is tuple or kind is list or kind is dict:
+            if depth > 1 and value:
+                _add_small_parts(value.values() if kind is dict else value, depth - 1, parts)
+        elif kind is str or kind is int:
+            if (len(value) if kind is str else value.bit_length()) <= FINGERPRINT_LENGTH:
+                parts.append(value)
+        elif kind is float or kind is bool:
+            parts.append(value)

@@ -6,7 +6,6 @@ says that a server is lost, or that another one has its objects now.
 """
 
 import itertools
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from workers.common.errors import Interrupted, ServerLost
@@ -86,7 +85,7 @@ class ServerConnections:
         """Send the requests, and return their results or raise the first error."""
         if self._is_disowned:
             raise RuntimeError("a handle does not work in a process that a closure has forked")
-        with self._guard.mask():
+        with self._guard:
             with self._lock:
                 # This is set before the check, so `finish_write` either sees it or has come first.
                 self._is_writing = is_write and bool(outgoing)
@@ -132,12 +131,14 @@ class ServerConnections:
         """A reply is missing or empty if the closure has been cancelled."""
         by_index: dict[int, list[Outgoing]] = {}
         for each in outgoing:
-            by_index.setdefault(self.home(each.handle), []).append(each)
+            by_index.setdefault(self._coordinator.homes[each.handle], []).append(each)
         if REPLICATED in by_index:
             self._coordinator.poll()  # There may be news that our replica has fallen behind.
-        servers = {index: self._server_of(its_own[0]) for index, its_own in by_index.items()}
+        servers = {}
         for index, its_own in by_index.items():
-            self._begin(servers[index], its_own, owner)
+            servers[index] = self._server_of(its_own[0])
+        for index, its_own in by_index.items():
+            self._begin(servers[index], index, its_own, owner)
         replies: dict[int, Reply] = {}  # Replies to abandoned reads land here too.
         for index, its_own in by_index.items():
             while True:
@@ -147,18 +148,22 @@ class ServerConnections:
                 except _Moved:
                     self._attempts.restart_timeout(owner)
                     servers[index] = self._server_of(its_own[0])
-                    self._begin(servers[index], its_own, owner)
+                    self._begin(servers[index], index, its_own, owner)
         if REPLICATED in servers and self._is_writing:
             self.holder = servers[REPLICATED].id
         return [replies[each.request.number] for each in outgoing if each.request.number in replies]
 
-    def _begin(self, server: Address, outgoing: list[Outgoing], owner: Attempt | None) -> None:
+    def _begin(
+        self, server: Address, index: int, outgoing: list[Outgoing], owner: Attempt | None
+    ) -> None:
         for _, _, request in outgoing:
             request.number = next(self._numbers)
-            if isinstance(request, Invoke) and self.home(request.handle) == REPLICATED:
+            if index == REPLICATED and isinstance(request, Invoke):
                 request.after = self._coordinator.version
-        with suppress(_Moved):  # Collecting finds that out again.
+        try:
             self._send(server, outgoing, owner)
+        except _Moved:  # Collecting finds that out again.
+            return
 
     def _send(self, server: Address, outgoing: list[Outgoing], owner: Attempt | None) -> None:
         link = self._links.get(server.id) or self._dial(server, outgoing[0], owner)
@@ -174,7 +179,8 @@ class ServerConnections:
         replies: dict[int, Reply],
     ) -> None:
         remote, broke_at, waited = outgoing[-1], None, 0.0
-        while any(each.request.number not in replies for each in outgoing):
+        numbers = {each.request.number for each in outgoing}
+        while not replies.keys() >= numbers:
             if (link := self._links.get(server.id)) is None:
                 if not self._gives_up():
                     raise _Moved  # Or else dialling would have gone on.
@@ -242,7 +248,9 @@ class ServerConnections:
         return self._guard.is_pending()
 
     def _server_of(self, remote: Outgoing) -> Address:
-        if (server := self._coordinator.servers.get(self.home(remote.handle))) is None:
+        if (
+            server := self._coordinator.servers.get(self._coordinator.homes[remote.handle])
+        ) is None:
             raise self._lost(remote)
         return server
 

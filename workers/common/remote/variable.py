@@ -33,10 +33,9 @@ class ArrayShard:
 
     @accumulated(op="sum")
     def assign_add(self, delta: Any) -> None:
-        import numpy
-
-        # Each delta was checked, but their sum may be of a wider kind, as a sum of bools is.
-        numpy.add(self.value, delta, out=self.value, casting="unsafe")
+        # Each delta was checked, but a sum of bools or of unsigned bytes is a signed count.
+        is_narrow = self.value.dtype.kind in "bu"
+        self.value += delta.astype(self.value.dtype, copy=False) if is_narrow else delta
 
     @accumulated(op="sum")
     def scatter_add(self, updates: Gathered) -> None:
