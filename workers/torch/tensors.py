@@ -23,7 +23,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def is_plain(tensor: Tensor) -> bool:
     """Whether it has ordinary memory."""
     is_special = _is_wrapper(tensor) or tensor.is_quantized or tensor.is_nested
-    has_memory = tensor.layout == torch.strided and tensor.device.type in DEVICES
+    has_memory = tensor.layout == torch.strided and (tensor.is_cpu or tensor.device.type in DEVICES)
     return has_memory and not is_special and tensor.numel() > 0
 
 
@@ -83,14 +83,16 @@ def _summaries(tensor: Tensor, stripe: int | None) -> list[Tensor]:
         return []
     if not is_plain(tensor := tensor.detach()):
         tensor = tensor.int_repr() if tensor.is_quantized else tensor.cpu().to_dense()
-    data = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
-    data = data.as_strided(data.shape, (1,)).view(torch.uint8)  # A single element has any stride.
-    if len(data) < SMALL_BYTES:
+    if tensor.is_complex() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    data = tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    if (size := tensor.nbytes) < SMALL_BYTES:
         return [data]
-    data, whole = data.clone() if data.storage_offset() % 8 else data, len(data) // (8 * ROW_WORDS)
+    data, whole = data.clone() if data.storage_offset() % 8 else data, size // (8 * ROW_WORDS)
     rows = data[: (end := 8 * ROW_WORDS * whole)].view(torch.int64).view(whole, ROW_WORDS)
-    sums = [rows.sum(1), rows.sum(0)] if stripe is None else [rows[stripe::STRIPES].sum(1)]
-    return [*(each.view(torch.uint8) for each in sums), data[end:]]
+    if stripe is not None:
+        return [rows[stripe::STRIPES].sum(1).view(torch.uint8), *[data[end:]] * (not stripe)]
+    return [rows.sum(1).view(torch.uint8), rows.sum(0).view(torch.uint8), data[end:]]
 
 
 def are_equal(first: Tensor, second: Tensor) -> bool:
@@ -100,6 +102,8 @@ def are_equal(first: Tensor, second: Tensor) -> bool:
     if not (is_plain(first) and is_plain(second) and first.itemsize in _INTEGERS):
         return len(set(checksums([first, second]))) == 1
     one, other = (each.detach().view(_INTEGERS[each.itemsize]) for each in (first, second))
+    if all(it.is_contiguous() and not (it.nbytes | it.data_ptr()) % 8 for it in (one, other)):
+        one, other = (each.view(-1).view(torch.int64) for each in (one, other))  # It is quicker.
     return torch.equal(one, other.to(one.device))
 
 
