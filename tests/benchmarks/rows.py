@@ -330,6 +330,9 @@ ROWS = [
         _loop(f"gpu-{job}", f"{title}, against a plain loop", f"{job}/4/step", 1.05)
         for job, title in GPU_JOBS.items()
     ),
+    _loop(
+        "gpu-spilling", "Llama with 16 micro-batches, against a plain loop", "llama/16/step", None
+    ),
     _own("gpu-stall", "What a killed worker adds to a step of GPT-2", "gpt2/4/stall", TIME, 1.5),
     _loop("gpu-torchrun", "The same, against torchrun", "gpt2/4/stall", None, "ddp-loop"),
     *(

@@ -99,8 +99,11 @@ def test_weights_that_a_call_swaps_out_and_back_are_kept(c):
 
 
 def test_tensors_that_share_memory_stay_together(c):
-    train(c, model := host(c, aliased))
-    assert_equal(model.state_dict(), plain(aliased))
+    def one_by_one(net):
+        return torch.optim.SGD(net.parameters(), 0.1, foreach=False)
+
+    train(c, model := host(c, aliased, one_by_one))
+    assert_equal(model.state_dict(), plain(aliased, one_by_one))
 
 
 @pytest.mark.parametrize("is_in_steps", [True, False])

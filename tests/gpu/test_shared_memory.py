@@ -27,15 +27,18 @@ def is_mapped(net):
     return all(are_mapped(net.parameters()))
 
 
-@pytest.mark.parametrize("name", ["0.weight", "frozen"])
-def test_a_block_that_writes_to_a_parameter_harms_nothing_and_costs_no_retry(start, name):
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [("0.weight", lambda it: it.clamp_(0, 0)), ("frozen", lambda it: it.copy_(torch.zeros(3)))],
+)
+def test_a_block_that_writes_to_a_parameter_harms_nothing_and_costs_no_retry(start, name, write):
     def build():
         (net := make_net()).frozen = nn.Parameter(torch.ones(3), requires_grad=False)
         return net
 
     def learn_and_write(net, step, rank):
         learn(net, step, rank)
-        net.get_parameter(name).data.clamp_(0, 0)
+        write(net.get_parameter(name).data)
 
     c = start(1, **settings())
     with pytest.warns(RuntimeWarning) as caught:

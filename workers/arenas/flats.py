@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from workers.arenas.memory import HOST, Device
+from workers.arenas.memory import HOST, Device, combine
 from workers.wire.memory.blocks import Block
 from workers.wire.protocol.steps import Form
 
@@ -52,15 +52,14 @@ class Flat:
     def __add__(self, other: "Flat") -> "Flat":
         """This uses up both. The sum is left in the one that is nearer to the optimizer."""
         kept, added = (other, self) if other.distance < self.distance else (self, other)
-        # Between devices, only one bucket at a time is staged.
-        for extent in (regions if kept.device is added.device else buckets)(self.form):
-            kept[extent].add_(added[extent].to(kept.memory.device))
+        for extent in regions(self.form):
+            combine(Tensor.add_, kept[extent], added[extent])
         kept.present, kept.origin = kept.present | added.present, kept.origin ^ added.origin
         return kept
 
     def move_to(self, room: "Flat") -> None:
-        self.memory = room.memory.copy_(self.memory)
-        self.device, self.distance = room.device, room.distance
+        combine(Tensor.copy_, room.memory, self.memory)
+        self.memory, self.device, self.distance = room.memory, room.device, room.distance
 
 
 def size_of(form: Form) -> int:

@@ -18,6 +18,8 @@ from torch import Tensor
 from workers.common.machine import memfd
 from workers.wire.memory.segments import Descriptor
 
+STAGED_BYTES = 64 * 2**20
+
 
 class Device:
     """The host's memory. A GPU overrides each of these."""
@@ -85,6 +87,23 @@ def window(memory: Tensor, start: int, size: int, dtype: torch.dtype) -> Tensor:
     """
     storage = memory.untyped_storage()[start : start + size]
     return torch.empty(0, dtype=dtype, device=memory.device).set_(storage)
+
+
+def brought(values: Tensor, where: torch.device) -> Tensor:
+    """PyTorch can copy between two GPUs only from and to memory that it has allocated itself."""
+    is_between_gpus = values.is_cuda and where.type == "cuda" and values.device != where
+    return (values.clone() if is_between_gpus else values).to(where)
+
+
+def combine(how: Callable[[Tensor, Tensor], object], target: Tensor, source: Tensor) -> None:
+    """`how` is `Tensor.add_` or `Tensor.copy_`. Between devices, a slice at a time is staged."""
+    if source.device == target.device or (
+        how is Tensor.copy_ and HOST.where in (source.device, target.device)
+    ):
+        how(target, source)
+        return
+    for start in range(0, len(source), count := STAGED_BYTES // source.itemsize):
+        how(target[start : start + count], brought(source[start : start + count], target.device))
 
 
 def new_id() -> int:

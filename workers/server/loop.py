@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import cast
 
+from workers.common.machine import gpus
 from workers.common.machine.cores import SpareCores
 from workers.common.waiting.queues import InterruptSafeQueue
 from workers.process.arguments import SpawnArguments
@@ -146,6 +147,7 @@ class Server:
         """
         self._objects.has_garbage = False
         self._arguments.system.collect_garbage()
+        gpus.release_cache()
 
     def _on_message(self, message: Message) -> None:
         match message:

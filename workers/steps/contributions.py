@@ -128,7 +128,7 @@ class Contributions:
 
     def _part(self, target: Target, goal: Span) -> ReadyBuckets | None:
         from workers.arenas.flats import buckets
-        from workers.arenas.memory import HOST
+        from workers.arenas.memory import HOST, brought
 
         tree = self._trees.get(target) or RankTree(self._goals[target, goal])
         waiting = (each[target] for each in self._offers.values() if target in each)
@@ -148,7 +148,7 @@ class Contributions:
         nearest = min(flats.values(), key=lambda each: each.distance).memory.device
         for at in (set(range(len(buckets(form)))) if ready is None else ready) - early.buckets:
             extent = buckets(form)[at]
-            addends = ((span, flat[extent].to(nearest)) for span, flat in flats.items())
+            addends = ((span, brought(flat[extent], nearest)) for span, flat in flats.items())
             early.flat[extent].copy_(add_up(tree.ranks, addends))
             early.buckets.add(at)
         early.is_whole = len(early.buckets) == len(buckets(form))

@@ -4,6 +4,7 @@ import traceback
 from contextlib import closing, suppress
 from typing import Any, cast
 
+from workers.common.machine import gpus
 from workers.common.remote.handles import (
     DatasetDescription,
     PerWorkerDescription,
@@ -53,6 +54,8 @@ class Worker:
         with inside(self), suppress(LinkClosed):
             start = self._link.next()
             assert isinstance(start, Start)
+            if start.seed and self._arguments.is_own_process:
+                gpus.allow_determinism()
             runner = self._assemble(start)
             seed = start.seed and f"{start.seed} worker {start.index} {start.restarts}"
             self._generators = seeded(seed)  # These serve `setup` and `per_worker` functions.

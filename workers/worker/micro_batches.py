@@ -23,6 +23,9 @@ from workers.wire.serialization.payloads import pack, unpack
 from workers.worker.attempts import Attempt, Attempts, Draft
 from workers.worker.servers import Outgoing, ServerConnections
 
+# A kernel that writes to read-only memory poisons the context, but a copy into it gives only this.
+_REFUSED_COPY = "CUDA error: invalid argument"
+
 
 class RunAgain(Exception):
     """The attempt's `rerun` says why."""
@@ -54,8 +57,10 @@ class MicroBatches:
         try:
             returned = closure()
         except Exception as error:
-            if self._arguments.progress.has_mapped_weights and gpus.is_poisoned():
-                attempt.rerun, result.is_poisoned = Rerun.FAULTED, True
+            if self._arguments.progress.has_mapped_weights:
+                result.is_poisoned = gpus.is_poisoned()
+                if result.is_poisoned or _REFUSED_COPY in str(error):
+                    attempt.rerun = Rerun.FAULTED
             if attempt.rerun or attempt.has_run_out(error):
                 self._send(attempt, result)
             raise

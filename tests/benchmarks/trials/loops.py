@@ -218,8 +218,7 @@ class Ours(Trial):
             return run(on_two_hosts, *arguments, figure == "reads")
         if figure != "extra":
             return run(ours, *arguments)[figure]
-        # A plain loop's memory is the same for any number of micro-batches above one.
-        mine, theirs = run(ours, *arguments), run(plain, job, 2, True)
+        mine, theirs = run(ours, *arguments), run(plain, *arguments)
         return [max(mine["device"] - theirs["device"] - 2**30, 0) / theirs["gradient"]]
 
 

@@ -117,6 +117,17 @@ def _open_to_us(pattern: str) -> list[str]:
     return sorted(path for path in glob.glob(pattern) if os.access(path, os.R_OK))
 
 
+def allow_determinism() -> None:
+    """Older versions of PyTorch demand this, and look for it only at their first use of cuBLAS."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def release_cache() -> None:
+    """Let other processes have the memory that PyTorch keeps for tensors which have been freed."""
+    if is_started():
+        sys.modules["torch"].cuda.empty_cache()
+
+
 def is_started() -> bool:
     """Whether PyTorch has started CUDA in this process, after which no fork can use it."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)

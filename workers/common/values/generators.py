@@ -17,6 +17,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
+from workers.common.machine import gpus
+
 
 class _Library(NamedTuple):
     seed: Callable[[Any, int], object]
@@ -38,16 +40,29 @@ def seed_torch(torch: Any, number: int) -> None:
 
 
 def _torch_state(torch: Any) -> object:
-    has_started = torch.cuda.is_initialized()
-    return torch.get_rng_state(), torch.cuda.get_rng_state_all() if has_started else None
+    on_gpus = None
+    with _unless_poisoned():
+        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    return torch.get_rng_state(), on_gpus
 
 
 def _set_torch_state(torch: Any, state: Any) -> None:
     torch.set_rng_state(state[0])
-    if state[1] is not None:
-        torch.cuda.set_rng_state_all(state[1])
-    elif torch.backends.cuda.is_built():  # Nothing had been drawn there since the last seed.
-        torch.cuda.manual_seed_all(torch.initial_seed())
+    with _unless_poisoned():
+        if state[1] is not None:
+            torch.cuda.set_rng_state_all(state[1])
+        elif torch.backends.cuda.is_built():  # Nothing had been drawn there since the last seed.
+            torch.cuda.manual_seed_all(torch.initial_seed())
+
+
+@contextmanager
+def _unless_poisoned() -> Iterator[None]:
+    """After a fault of the GPU every CUDA call fails, and that must not hide the first error."""
+    try:
+        yield
+    except RuntimeError:
+        if not gpus.is_poisoned():
+            raise
 
 
 _LIBRARIES = {

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from workers.arenas.memory import HOST, Arena, Device, new_id
+from workers.arenas.memory import HOST, Arena, Device, combine, new_id
 from workers.torch.layout import ModuleLayout
 from workers.torch.tensors import places_of
 
@@ -69,7 +69,7 @@ class SharedWeights:
             self._mirrors[device] = Arena(device, self.arena.name.size)
             self._stale[device] = self.arena.name.size
         if end := self._stale[device]:
-            self._mirrors[device].memory[:end].copy_(self.arena.memory[:end])
+            combine(Tensor.copy_, self._mirrors[device].memory[:end], self.arena.memory[:end])
             self._stale[device] = 0
             home.wait()
             device.wait()

@@ -203,6 +203,9 @@ class ModelBlock:
                 warn(_VARYING.format(refused, self._name))
                 self._step.run_again(Rerun.RELAXED)
             return
+        # The lease comes first, as a GPU is still busy with the backward pass.
+        is_contributing = self._step and self._weight and kind != "evaluate"
+        drafts = (yield from self._drafts()) if is_contributing else []
         with _loading():
             dropped = copy.dropped(training=kind != "evaluate", keeps_trained=kind == "local steps")
         if dropped and self._is_strict:
@@ -220,24 +223,24 @@ class ModelBlock:
                 kind == "step" or error is None or any(map(Tensor.any, gradients.values()))
             )
             if gradients and has_trained:
-                yield from self._write(gradients)
+                yield from self._write(gradients, drafts)
         for shard in copy.shards:
             if self._step and shard.is_mapped and shard.device:
                 shard.device.wait()
                 if not shard.is_current:
                     self._step.run_again(Rerun.OVERLAPPED)
 
-    def _write(self, gradients: dict[str, Tensor]) -> Calling[None]:
+    def _write(self, gradients: dict[str, Tensor], drafts: list[Draft | None]) -> Calling[None]:
         copy, weight = self._copy, self._weight
         measured = {} if self._step else {"squares": squared_norms(gradients)}
-        drafts = (yield from self._drafts()) if self._step and weight else []
-        # A batch that counts for nothing may be full of NaNs.
-        changes = [copy.buffer_changes()] if weight or not self._step else []
         for shard, draft in enumerate(drafts):
             if self._step and draft:
                 with self._step.writing(f"this block of {self._name!r}"), torch.no_grad():
                     self._write_flat(shard, draft, gradients)
+        # A batch that counts for nothing may be full of NaNs.
+        changes = [copy.buffer_changes()] if weight or not self._step else []
         # All contributions to a step must have one structure, so it is every name or none.
+        gradients = gradients if weight or not self._step else {}
         rest = Bundle({at: it.coalesce() if it.is_sparse else it for at, it in gradients.items()})
         rest, calls = rest.to("cpu") if rest else rest, []
         for shard, own in enumerate(copy.shards):

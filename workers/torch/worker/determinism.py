@@ -1,11 +1,12 @@
 """Deterministic kernels for the length of a block, so that a retry gives the same bits."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from workers.common.machine import gpus
 
 _REFUSAL = " does not have a deterministic implementation"  # PyTorch has no class for this error.
 
@@ -15,7 +16,7 @@ class Determinism:
 
     def __init__(self) -> None:
         self._is_relaxed = self._is_strict_now = False
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Older PyTorch demands it.
+        gpus.allow_determinism()
 
     @contextmanager
     def enforced(self, may_run_again: bool) -> Iterator[None]:
