@@ -60,6 +60,7 @@ class Hosted:
         # Trainer's own loop has yet to reach the optimizer's step, or to drop the gradients.
         self.behind: Literal["step", "gradients"] | None = None
         self.is_absorbing = False  # A callback that runs meanwhile does so for a batch's `log`.
+        self.changed_by_batches: set[str] = set()  # These are attributes of the trainer.
         self.hosting: Hosting | None = None
         self._trainer, self._c, self._trains = trainer, c, trains
         self._written: dict[int, Tensor] = {}
@@ -239,6 +240,7 @@ class Hosted:
     def _absorb(self, sent: Sent, outcome: Outcome) -> Any:
         with replaced(self, is_absorbing=True):
             changed = self._current.original.absorb(sent, outcome)
+        self.changed_by_batches |= changed
         self._deferred |= {name for name in changed if self._needs[name] < MAX_NEEDS}
         return outcome.value
 

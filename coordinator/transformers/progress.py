@@ -1,10 +1,11 @@
 """What a resumed run needs beside Trainer's own files. It is a stored format.
 
-Format 2 has added `losses` and `tensors`. A file of format 1 is read with their defaults.
+Format 2 has added `losses`, `tensors` and `attributes`. A file of format 1 is read with their defaults.
 """
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,9 +35,11 @@ class Progress:
     rng: generators.State | None = None
     losses: Losses | None = None
     tensors: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # Trainer saves no such.
+    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)  # Batches changed these.
 
-    def save(self, folder: Path, tensors: dict[str, Tensor]) -> None:
-        fields = dataclasses.asdict(self) | {"tensors": tensors}
+    def save(self, folder: Path, tensors: dict[str, Tensor], attributes: dict[str, Any]) -> None:
+        plain = {name: each for name, each in attributes.items() if _is_plain(each)}
+        fields = dataclasses.asdict(self) | {"tensors": tensors, "attributes": plain}
         torch.save({"format": FORMAT, **fields}, folder / FILE)
 
 
@@ -50,3 +53,10 @@ def load(checkpoint: str | None) -> Progress | None:
     losses = fields.get("losses")
     parts = {"position": Position(**fields["position"]), "losses": losses and Losses(**losses)}
     return Progress(**fields | parts)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether `torch.load` takes it without running anyone's code."""
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_plain, value.items() if type(value) is dict else value))
+    return value is None or type(value) in (bool, int, float, str, Tensor)

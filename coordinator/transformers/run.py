@@ -155,7 +155,9 @@ class Run:
 
     def save(self, folder: Path) -> None:
         tensors = {name: each.detach() for name, each in self._unsaved().items()}
-        (self._unfinished or self._now()).save(folder, tensors)
+        own = vars(self._trainer)
+        attributes = {name: own[name] for name in self._hosted.changed_by_batches & own.keys()}
+        (self._unfinished or self._now()).save(folder, tensors, attributes)
         self._saved_step, self._saved_names = self._trainer.state.global_step, set(tensors)
 
     def can_go_back(self) -> bool:
@@ -190,7 +192,10 @@ class Run:
         own = loading.unsaved_tensors(trainer)
         for name in resumed.tensors.keys() & own.keys():
             own[name].data.copy_(resumed.tensors[name])
-        self._saved_names, resumed.tensors = set(resumed.tensors), {}
+        for name, value in resumed.attributes.items():
+            loading.put_back(vars(trainer), name, value)
+        self._hosted.changed_by_batches |= resumed.attributes.keys()
+        self._saved_names, resumed.tensors, resumed.attributes = set(resumed.tensors), {}, {}
 
     def _has_ended(self) -> bool:
         """A run that stopped for any other reason, such as a time limit, goes on when resumed."""

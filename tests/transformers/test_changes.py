@@ -319,7 +319,9 @@ def test_a_callback_that_uses_no_tensor_costs_no_transfer(c, tmp_path, monkeypat
 
     called, held, plain = set(), [], coordinator.torch.Model.call
     monkeypatch.setattr(coordinator.torch.Model, "call", call)
-    job = short_job(tmp_path, max_steps=6, save_strategy="steps", save_steps=4)
+    jobs.llama(tie_word_embeddings=True).save_pretrained(tmp_path / "base")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    job = short_job(tmp_path, model, max_steps=6, save_strategy="steps", save_steps=4)
     (trainer := Trainer(**job, callbacks=[On("on_step_end", look)], coordinator=c)).train()
     assert {each for each in called if each[1] != "write_settings"} == {(3, "read")}
     assert held[4] <= held[0]  # The moments that the save has fetched are gone again.

@@ -246,6 +246,13 @@ def test_seq2seq_generates_on_the_workers(both):
 
 
 @slow
+def test_it_runs_in_one_process_for_a_debugger(start, tmp_path):
+    (stock := transformers.Trainer(**language_job(tmp_path, eval_strategy="epoch"))).train()
+    (ours := Trainer(**language_job(tmp_path, eval_strategy="epoch"), coordinator=start(0))).train()
+    assert_alike(ours, stock)
+
+
+@slow
 def test_idle_workers_are_pointed_out(c, tmp_path):
     job = language_job(tmp_path, gradient_accumulation_steps=1, max_steps=1)
     with pytest.warns(RuntimeWarning, match="1 of the 2 workers are idle"):

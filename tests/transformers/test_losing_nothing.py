@@ -166,6 +166,26 @@ def test_a_teacher_and_a_base_that_callbacks_have_changed_are_resumed(make, tmp_
     assert_same_weights(resumed, calm)
 
 
+def test_a_count_that_batches_keep_goes_back_with_the_run(c, make):
+    class Annealed(Trainer):
+        calls = 0
+
+        def compute_loss(self, *args, **options):
+            self.calls += 1
+            return super().compute_loss(*args, **options) / self.calls
+
+    def kill():
+        if hurt.calls == 13 and not killed:
+            killed.append(jobs.kill_the_replica(c))
+
+    killed = []
+    with pytest.warns(RuntimeWarning) as told:
+        (calm := make("calm", kind=Annealed)).train()
+        (hurt := make("hurt", On("on_step_end", kill), kind=Annealed, save_steps=3)).train()
+    assert any("goes back to" in str(each.message) for each in told)
+    assert_same_weights(hurt, calm)
+
+
 def test_moments_that_are_wider_than_their_weights_are_resumed(make, tmp_path):
     def narrow(folder):
         return make(folder, model=jobs.llama().bfloat16(), optim="adafactor", save_steps=3)
