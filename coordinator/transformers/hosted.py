@@ -44,6 +44,11 @@ _NO_GRADIENT = (
     "code in the script has used a parameter's `grad`, but the gradients are on the servers. Use a "
     "step hook of the optimizer, which runs there and sees them."
 )
+_NEVER_ZEROED = (
+    "the optimizer trains a parameter that is not the model's, as that of a loss with weights of "
+    "its own, and Trainer would let its gradients pile up from step to step. Make it part of the "
+    "model, or call `optimizer.zero_grad()` in a callback's `on_step_end`."
+)
 _REHEARSED = (
     "each batch changes something in the trainer or the model that the next may need. So a step's "
     "batches run twice, first one after another. To have them run at once, only append to the "
@@ -61,6 +66,7 @@ class Hosted:
         self.behind: Literal["step", "gradients"] | None = None
         self.is_absorbing = False  # A callback that runs meanwhile does so for a batch's `log`.
         self.changed_by_batches: set[str] = set()  # These are attributes of the trainer.
+        self.is_zeroed = True  # Whether the optimizer's `zero_grad` has run since the last step.
         self.hosting: Hosting | None = None
         self._trainer, self._c, self._trains = trainer, c, trains
         self._written: dict[int, Tensor] = {}
@@ -80,6 +86,8 @@ class Hosted:
     def step(self, batches: list[Any], items: Any) -> Iterator[Tensor]:
         """Runs the step at once. Taking a batch's loss then does what it did to the trainer."""
         sent, last = self._push(items, self._deferred, trains=True), len(batches) - 1
+        if self._current.original.trained_outside and not self.is_zeroed:
+            raise ValueError(_NEVER_ZEROED)
         brief = _dumps(sent.brief)
         turns = [Turn(rank, rank == last, rank == last) for rank in range(last + 1)]
         try:
@@ -101,7 +109,7 @@ class Hosted:
             rehearsed, self._rehearsals = last, self._rehearsals + bool(last)
             if self._rehearsals == MAX_QUIET_REHEARSALS:
                 warnings.warn(_REHEARSED, RuntimeWarning, stacklevel=1)
-        self.behind = "step"
+        self.behind, self.is_zeroed = "step", False
         heard = (each.value for each in outcomes[:rehearsed])
         return itertools.chain(heard, map(partial(self._absorb, sent), outcomes[rehearsed:]))
 
@@ -165,7 +173,7 @@ class Hosted:
                 outcomes.close()
 
     def gradient_norm(self) -> float | None:
-        return None if self.hosting is None else self.hosting.model.gradient_norm()
+        return None if self.hosting is None else self.hosting.gradient_norm()
 
     def written(self) -> set[int]:
         """The ids of the hosted tensors that steps or the user's code have changed."""

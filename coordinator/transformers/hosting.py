@@ -1,5 +1,6 @@
 """One hosting of a trainer: its tensors and optimizer on the servers, and its copies on workers."""
 
+import math
 from collections.abc import Container
 from functools import partial
 from typing import Any
@@ -28,13 +29,16 @@ class Hosting:
         self.original, self._c, self._trainer = original, c, trainer
         self._clip_norm, self._trained = _clip_norm(trainer), original.trained()
         optimizer = original.optimizer and unwrapped(trainer.optimizer)
+        clip = server.PartialClip(original.parameters, self._clip_norm or math.inf)
+        own_clip = clip if original.trained_outside else None
         self.model = coordinator.torch.host(
             c,
             partial(server.Tensors, original.places(), original.momenta),
-            optimizer and partial(server.build_optimizer, type(optimizer), original.optimizer),
+            optimizer
+            and partial(server.build_optimizer, type(optimizer), original.optimizer, own_clip),
             device=device,
             deterministic=device == "cuda",  # A Trainer always has a seed, unlike a coordinator.
-            clip_norm=self._clip_norm,
+            clip_norm=None if own_clip else self._clip_norm,
             nonfinite="apply",
             replicated=True,
             reduction="sum",  # `training_step` has already divided the loss.
@@ -102,6 +106,11 @@ class Hosting:
             for at, (is_trained, tensor) in rows
             if is_trained or self.optimizer.has_hooks or not isinstance(tensor, nn.Parameter)
         )
+
+    def gradient_norm(self) -> float | None:
+        if self.original.trained_outside:
+            return self.model.call(server.read_norm)  # type: ignore[no-any-return]
+        return self.model.gradient_norm()
 
     def fetch(self) -> None:
         self.weights.fetch()

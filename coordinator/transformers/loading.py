@@ -42,7 +42,8 @@ def mend_moments(optimizer: Any, file: Path) -> None:
 
 def put_back(attributes: dict[str, Any], name: str, saved: Any) -> None:
     """A list or a dict is filled in place, since a callback may hold it too."""
-    if type(now := attributes.get(name)) is type(saved) and isinstance(now, list | dict):
+    now: Any = attributes.get(name)
+    if type(now) is type(saved) and isinstance(now, list | dict):
         now.clear()
         now.extend(saved) if isinstance(now, list) else now.update(saved)
     else:
@@ -56,10 +57,13 @@ def unsaved_tensors(trainer: Any) -> dict[str, Tensor]:
         own = _named(model, "model").items()
         found = {name: each for name, each in own if adapters.isdisjoint(name.split("."))}
     of_model = {*map(id, _named(model, "model").values())}
-    for attribute, module in vars(trainer).items():
-        if isinstance(module, nn.Module):
-            own = _named(module, attribute).items()
-            found |= {name: each for name, each in own if id(each) not in of_model}
+    for attribute, value in vars(trainer).items():
+        # sentence-transformers may have a loss for each dataset.
+        for key, held in value.items() if type(value) is dict else [("", value)]:
+            path = f"{attribute}.{key}".rstrip(".")
+            if isinstance(held, nn.Module | nn.Parameter):
+                own = (_named(held, path) if isinstance(held, nn.Module) else {path: held}).items()
+                found |= {name: each for name, each in own if id(each) not in of_model}
     return found
 
 

@@ -18,8 +18,8 @@ from coordinator.transformers.weights import Weights, checksum
 
 MOMENTS = 2  # Messages are sized for a state of so many times its parameter.
 
-# Schedulers set the first two, and the others travel by themselves.
-_NOT_BUILT = "step", "_opt_called", "state", "param_groups"
+# The script or a scheduler sets the first four, and the others travel by themselves.
+_NOT_BUILT = "step", "zero_grad", "_opt_called", "_gradient_norm", "state", "param_groups"
 
 
 def unwrapped(optimizer: Any) -> Any:

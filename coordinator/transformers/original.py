@@ -64,10 +64,12 @@ class Original:
         self.parameters = len([*trainer.model.parameters()])  # The model's own come first.
         self.names, self.momenta = self._hosted_names(packed, built)
         self.tensors = [tensor for _, tensor in self.names.values()]
-        self.untrainable = {
-            id(each) for each in self.tensors[self.parameters :] if each.requires_grad
-        }
-        self._check(optimizer)
+        weights.refuse_hooks(self.tensors)
+        # A loss may have parameters of its own. Those of a teacher get no gradient.
+        stepped = {*map(id, optimizers.parameters_of(optimizer) if optimizer else ())}
+        others = {id(each) for each in self.tensors[self.parameters :] if each.requires_grad}
+        self.trained_outside = others & stepped & self._known.keys()
+        self.untrainable = others - stepped
         self.packed = self._by_place(packed)
         self.optimizer = built and self._by_place(built)
         self._watch = Watch(self._nodes, self.names.keys())
@@ -83,8 +85,9 @@ class Original:
         return [Place(*name, _blank(tensor), flag) for (name, tensor), flag in rows]
 
     def trained(self) -> list[bool]:
-        own = [each.requires_grad for each in self.tensors[: self.parameters]]
-        return own + [False] * (len(self.tensors) - self.parameters)
+        own, others = self.tensors[: self.parameters], self.tensors[self.parameters :]
+        outside = [id(each) in self.trained_outside and each.requires_grad for each in others]
+        return [each.requires_grad for each in own] + outside
 
     def brief(self, extra: Any, deferred: Container[str] = ()) -> Sent:
         """The attributes in `deferred` are left out. The worker gets `extra` back as it is here."""
@@ -190,16 +193,6 @@ class Original:
         for tensor in (*others, *(optimizer.tensors if optimizer else ())):
             found.setdefault(id(tensor), (("others", str(len(found))), tensor))
         return found, {layer: each.momentum for layer, each in norms.items()}
-
-    def _check(self, optimizer: Any) -> None:
-        weights.refuse_hooks(self.tensors)
-        for each in optimizers.parameters_of(optimizer) if optimizer else ():
-            if id(each) in self.untrainable and id(each) in self._known:
-                raise ValueError(
-                    "the optimizer trains a parameter that is not the model's, as that of a loss "
-                    "with weights of its own. Trainer neither clips, zeroes nor saves such a "
-                    "parameter. Make it part of the model, as in `model.head = loss.classifier`."
-                )
 
     def _by_place(self, packed: Packed) -> Packed:
         places = {key: at for at, key in enumerate(self.names)}

@@ -1,6 +1,6 @@
 """What a resumed run needs beside Trainer's own files. It is a stored format.
 
-Format 2 has added `losses`, `tensors` and `attributes`. A file of format 1 is read with their defaults.
+Format 2 has added `losses`, `tensors` and `attributes`. Format 1 is read with their defaults.
 """
 
 import dataclasses

@@ -1,6 +1,7 @@
 """The hosted module, which only holds tensors, and what runs beside it in `model.call`."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
@@ -10,6 +11,8 @@ from torch.optim import Optimizer
 
 from coordinator.transformers import pickling
 from coordinator.transformers.pickling import Packed
+
+_CLIP = -1  # No hook of the user's has this id.
 
 
 class Blank(NamedTuple):
@@ -72,13 +75,33 @@ def device_of(net: nn.Module) -> torch.device:
     return next(net.parameters()).device
 
 
-def build_optimizer(kind: type[Optimizer], packed: Packed, net: nn.Module) -> Optimizer:
+def build_optimizer(
+    kind: type[Optimizer], packed: Packed, clip: "PartialClip | None", net: nn.Module
+) -> Optimizer:
     """An optimizer's own pickle would lose its hooks and a subclass's attributes."""
     optimizer: Optimizer = object.__new__(kind)
     attributes, _ = pickling.loads(packed, [optimizer], device_of(net), tensors_of(net))
     Optimizer.__init__(optimizer, [torch.empty(0)], {})
     vars(optimizer).update(attributes)
+    if clip is not None:
+        hooks = vars(optimizer)["_optimizer_step_pre_hooks"]
+        hooks[_CLIP] = partial(clip.apply, tensors_of(net)[: clip.parameters])
+        hooks.move_to_end(_CLIP, last=False)
     return optimizer
+
+
+class PartialClip(NamedTuple):
+    """A step hook that clips the model's own gradients. Trainer leaves those of a loss alone."""
+
+    parameters: int
+    norm: float
+
+    def apply(self, parameters: list[Tensor], optimizer: Optimizer, *_: object) -> None:
+        vars(optimizer)["_gradient_norm"] = nn.utils.clip_grad_norm_(parameters, self.norm).item()
+
+
+def read_norm(_: object, optimizer: Optimizer) -> float:
+    return float(vars(optimizer)["_gradient_norm"])
 
 
 def read(places: list[int], net: nn.Module, _: object) -> list[Tensor]:

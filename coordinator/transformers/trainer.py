@@ -207,6 +207,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                     optimizer, step=functools.wraps(optimizer.step)(lambda *_: hosted.catch_up())
                 )
             )
+            zeroed = lambda *_, **__: setattr(hosted, "is_zeroed", True)  # noqa: E731
+            stack.enter_context(replaced(optimizer, zero_grad=zeroed))
             if has_generators:
                 stack.enter_context(overridden(self, _load_rng_state=lambda _: None))
             super()._run_epoch(epoch=epoch, train_dataloader=nothing, **rest)
@@ -234,9 +236,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if not self.args.save_only_model:
             self._newest = str(folder)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        with loading.weights_exactly(self.model, resume_from_checkpoint):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+    def _load_from_checkpoint(self, checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        with loading.weights_exactly(self.model, checkpoint):
+            super()._load_from_checkpoint(checkpoint, *args, **kwargs)
 
     def _load_best_model(self) -> None:
         with loading.weights_exactly(self.model, self.state.best_model_checkpoint):

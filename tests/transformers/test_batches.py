@@ -175,3 +175,13 @@ def test_a_second_model_that_a_callback_would_step_is_refused(c, tmp_path):
     trainer.critic = torch.nn.Linear(1, 1)
     with pytest.raises(ValueError, match="the gradients are on the servers"):
         trainer.train()
+
+
+def test_a_trained_parameter_whose_gradients_would_pile_up_is_refused(c, tmp_path):
+    kind = doing(lambda self, loss: loss * self.scale, scale=lambda: scale)
+    job, scale = short_job(tmp_path), torch.nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([*job["model"].parameters(), scale], 0.1)
+    trainer = jobs.with_mixin(kind)(**job, optimizers=(optimizer, None), coordinator=c)
+    with pytest.raises(ValueError, match="Make it part of the model"):
+        trainer.train()
+    assert trainer.state.global_step == 1

@@ -94,7 +94,7 @@ def test_lora_on_a_quantized_model_trains_and_resumes(c, both, tmp_path, bits):
             tmp_path / "base", quantization_config=quantization, device_map="cpu"
         )
         torch.manual_seed(0)
-        options = {"save_strategy": "steps", "save_steps": 3, "eval_strategy": "no"}
+        options = {"save_strategy": "steps", "save_steps": 3, "eval_strategy": "no", "bf16": True}
         return sft_job(folder, model, **options) | {"peft_config": peft.LoraConfig(r=2)}
 
     jobs.llama(hidden_size=64, intermediate_size=64).save_pretrained(tmp_path / "base")
@@ -110,12 +110,12 @@ def test_lora_on_a_quantized_model_trains_and_resumes(c, both, tmp_path, bits):
 def sentences(tmp_path):
     st = pytest.importorskip("sentence_transformers")
 
-    def make(folder, loss):
+    def make(folder, loss, **options):
         model = st.SentenceTransformer(str(tmp_path / "base"), device="cpu")
         rows = [
             {"a": a, "b": b, "label": len(a) % 2} for a, b in zip(TEXTS, TEXTS[::-1], strict=True)
         ]
-        job = job_of(st.SentenceTransformerTrainingArguments, rows, folder, model)
+        job = job_of(st.SentenceTransformerTrainingArguments, rows, folder, model, **options)
         return job | {"loss": loss(model), "processing_class": None}
 
     jobs.llama().model.save_pretrained(tmp_path / "base")
@@ -129,10 +129,18 @@ def test_sentence_transformers(both, sentences):
     assert_alike(ours, stock, 1e-3)
 
 
-def test_a_loss_with_weights_of_its_own_is_refused_with_advice_for_a_trainer(
-    c, sentences, tmp_path
-):
+def test_a_loss_with_weights_of_its_own_trains_and_resumes(c, both, sentences, tmp_path):
+    def softmax(model):
+        torch.manual_seed(0)
+        return losses.SoftmaxLoss(model, 16, 2)
+
+    def job(folder):
+        return make(folder, softmax, save_strategy="steps", save_steps=3, max_grad_norm=0.1)
+
     kind, losses, make = sentences
-    job = make(tmp_path, lambda model: losses.SoftmaxLoss(model, 16, 2))
-    with pytest.raises(ValueError, match=r"a loss with weights of its own.*part of the model"):
-        with_mixin(kind)(**job, coordinator=c).train()
+    ours, stock = both(job, stock=kind)
+    assert_alike(ours, stock, 1e-3)
+    torch.testing.assert_close(ours.loss.state_dict(), stock.loss.state_dict(), rtol=0, atol=1e-3)
+    resumed = type(ours)(**job(tmp_path / "resumed"), coordinator=c)
+    resumed.train(str(tmp_path / "ours/checkpoint-3"))
+    torch.testing.assert_close(resumed.loss.state_dict(), ours.loss.state_dict(), rtol=0, atol=0)
