@@ -37,7 +37,9 @@ def described(optimizer: Any, why_unsent: WhyUnsent, *, groups: bool = True) -> 
     """What `server.build_optimizer` takes."""
     own = {key: each for key, each in vars(optimizer).items() if key not in _NOT_BUILT}
     if groups:
-        own["param_groups"] = [{"params": each["params"]} for each in optimizer.param_groups]
+        own["param_groups"] = [
+            _settings_of(each) | {"params": each["params"]} for each in optimizer.param_groups
+        ]
     return pickling.dumps(own, {id(optimizer): 0}, why_unsent)[0]
 
 
@@ -175,10 +177,11 @@ class ScriptOptimizer:
         return packed.data, [*map(id, packed.tensors)]
 
     def settings(self) -> list[dict[str, Any]]:
-        return [
-            {key: copy.deepcopy(group[key]) for key in group if key != "params"}
-            for group in self.optimizer.param_groups
-        ]
+        return [*map(_settings_of, self.optimizer.param_groups)]
+
+
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: copy.deepcopy(group[key]) for key in group if key != "params"}
 
 
 def _differ(first: Any, second: Any) -> bool:

@@ -87,7 +87,8 @@ class TrainerCopy:
         self, net: nn.Module, brief: Brief, key: str, may_change: bool, work: Callable[..., Any]
     ) -> Outcome:
         """Calls `work(trainer, extra)`, with random numbers that follow the step and `key`."""
-        self._follow(net, brief)
+        with coordinator.current().shield():  # Unpickling sets up Accelerate's global state.
+            self._follow(net, brief)
         trainer, unpatch = self._trainer, list[patches.Patch]()
         own, journal = vars(trainer), Journal(trainer, brief.deferred)
         hidden = [Edit(0, name, own.get(name, ABSENT)) for name in (*brief.deferred, "log")]
