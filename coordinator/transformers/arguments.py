@@ -89,6 +89,12 @@ class Seq2SeqTrainingArguments(ArgumentsMixin, transformers.Seq2SeqTrainingArgum
 
 def check_trainer(kind: type) -> None:
     for each in kind.__mro__:
+        is_ours = each.__module__.startswith(("coordinator.", "transformers."))
+        if "_clip_grad_norm" in vars(each) and not is_ours:
+            raise ValueError(
+                f"{each.__name__} has its own `_clip_grad_norm`, but the gradients are on the "
+                "servers. Set `max_grad_norm=0`, and clip in a step hook of the optimizer."
+            )
         if each.__module__.startswith("trl.") and each.__name__ in _ONLINE.split():
             raise ValueError(
                 f"{each.__name__} cannot run on workers: it samples from the model in one batch, "

@@ -13,7 +13,7 @@ import io
 import itertools
 import threading
 import warnings
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -26,12 +26,12 @@ from coordinator import CancellationManager, ClosureCancelled
 from coordinator.transformers import devices, guards, patches, worker
 from coordinator.transformers.deferred import OutOfTurn
 from coordinator.transformers.hosting import Hosting
+from coordinator.transformers.kept import Kept
 from coordinator.transformers.optimizers import unwrapped
 from coordinator.transformers.original import Original, Outdated, Sent
 from coordinator.transformers.overrides import replaced
 from coordinator.transformers.worker import Outcome, Turn
 
-MAX_NEEDS = 3  # An attribute whose value is needed so many times in a row is deferred no more.
 MAX_QUIET_REHEARSALS = 3  # After so many rehearsed steps in a row, the user is told.
 NOTICE_SECONDS = 0.25  # How often we ask whether every host has had notice.
 
@@ -65,14 +65,12 @@ class Hosted:
         # Trainer's own loop has yet to reach the optimizer's step, or to drop the gradients.
         self.behind: Literal["step", "gradients"] | None = None
         self.is_absorbing = False  # A callback that runs meanwhile does so for a batch's `log`.
-        self.changed_by_batches: set[str] = set()  # These are attributes of the trainer.
+        self.kept = Kept(trainer)
         self.is_zeroed = True  # Whether the optimizer's `zero_grad` has run since the last step.
         self.hosting: Hosting | None = None
         self._trainer, self._c, self._trains = trainer, c, trains
         self._written: dict[int, Tensor] = {}
         self._unsendable: list[Any] = []
-        self._deferred: set[str] = set()
-        self._needs: Counter[str] = Counter()
         self._rehearsals, self._first_step = 0, c.global_step + 1
         self._notice, self._noticed_at = CancellationManager(self.stop), -1
         self._closed, self._thread = threading.Event(), threading.current_thread()
@@ -85,7 +83,7 @@ class Hosted:
 
     def step(self, batches: list[Any], items: Any) -> Iterator[Tensor]:
         """Runs the step at once. Taking a batch's loss then does what it did to the trainer."""
-        sent, last = self._push(items, self._deferred, trains=True), len(batches) - 1
+        sent, last = self._push(items, self.kept.deferred, trains=True), len(batches) - 1
         if self._current.original.trained_outside and not self.is_zeroed:
             raise ValueError(_NEVER_ZEROED)
         brief = _dumps(sent.brief)
@@ -95,17 +93,15 @@ class Hosted:
                 [(brief, _dumps(job)) for job in zip(turns, batches, strict=True)]
             )
             rehearsed = self._rehearsals = 0
-            for name in sent.brief.deferred:
-                del self._needs[name]
+            self.kept.note_not_needed(sent.brief.deferred)
         except OutOfTurn as error:
-            self._stop_deferring(error)
-            jobs = [
-                self.rehearse(*each, items)[0] for each in zip(turns, batches[:last], strict=False)
-            ]
-            sent = self._push(items, (), trains=True)
-            outcomes = self._apply(
-                [*jobs, (_dumps(sent.brief), _dumps((turns[last], batches[last])))]
-            )
+            self.kept.note_needed(error.args)
+            with self.kept.provisional():
+                pairs = zip(turns, batches[:last], strict=False)
+                jobs = [self.rehearse(turn, batch, items)[0] for turn, batch in pairs]
+                sent = self._push(items, (), trains=True)
+                jobs.append((_dumps(sent.brief), _dumps((turns[last], batches[last]))))
+                outcomes = self._apply(jobs)
             rehearsed, self._rehearsals = last, self._rehearsals + bool(last)
             if self._rehearsals == MAX_QUIET_REHEARSALS:
                 warnings.warn(_REHEARSED, RuntimeWarning, stacklevel=1)
@@ -153,8 +149,11 @@ class Hosted:
         If one changes the trainer, the ones after it have begun without that, and run again.
         """
         unread, ahead, width = enumerate(batches), deque[Any](), None
-        while ahead or ahead.extend(itertools.islice(unread, 1)) or ahead:  # type: ignore[func-returns-value]
-            sent = self._push(options, self._deferred, trains=False)
+        while True:
+            ahead.extend(itertools.islice(unread, 0 if ahead else 1))
+            if not ahead:
+                return
+            sent = self._push(options, self.kept.deferred, trains=False)
             read = (ahead.append(each) or each for each in unread)  # type: ignore[func-returns-value]
             todo = itertools.islice(itertools.chain([*ahead], read), width)
             arguments = self._current.model, self._current.copy, sent.brief
@@ -162,7 +161,7 @@ class Hosted:
             try:
                 while outcome := self._wait(lambda: next(outcomes, None)):  # noqa: B023
                     if isinstance(outcome, OutOfTurn):
-                        self._stop_deferring(outcome)
+                        self.kept.note_needed(outcome.args)
                         break
                     ahead.popleft()
                     yield self._absorb(sent, outcome)
@@ -248,13 +247,8 @@ class Hosted:
     def _absorb(self, sent: Sent, outcome: Outcome) -> Any:
         with replaced(self, is_absorbing=True):
             changed = self._current.original.absorb(sent, outcome)
-        self.changed_by_batches |= changed
-        self._deferred |= {name for name in changed if self._needs[name] < MAX_NEEDS}
+        self.kept.note_changed(changed)
         return outcome.value
-
-    def _stop_deferring(self, error: OutOfTurn) -> None:
-        self._deferred -= {*error.args}
-        self._needs.update(error.args)
 
     def _on_use(self, tensor: Tensor, is_gradient: bool) -> None:
         if is_gradient:

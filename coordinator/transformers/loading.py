@@ -40,16 +40,6 @@ def mend_moments(optimizer: Any, file: Path) -> None:
             loaded.update({key: moments[key] for key in loaded if type(moments.get(key)) is Tensor})
 
 
-def put_back(attributes: dict[str, Any], name: str, saved: Any) -> None:
-    """A list or a dict is filled in place, since a callback may hold it too."""
-    now: Any = attributes.get(name)
-    if type(now) is type(saved) and isinstance(now, list | dict):
-        now.clear()
-        now.extend(saved) if isinstance(now, list) else now.update(saved)
-    else:
-        attributes[name] = saved
-
-
 def unsaved_tensors(trainer: Any) -> dict[str, Tensor]:
     """Those that Trainer's files lack: a teacher's, and under PEFT all but the adapters'."""
     model, found = trainer.model, {}

@@ -29,6 +29,22 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
+def refuse_own_step(optimizer: Any) -> None:
+    """A scheduler puts a `step` on the instance too, which only notes that it was called."""
+    step: Any = vars(optimizer).get("step")
+    while _home(step) == "torch.optim.lr_scheduler":
+        step = step.__wrapped__
+    if step not in (None, type(optimizer).step) and not _home(step).startswith("torch."):
+        raise ValueError(
+            "the optimizer's `step` has been replaced on the instance, which the servers would not "
+            "run. Use a step hook of the optimizer, or a subclass."
+        )
+
+
+def _home(function: Any) -> str:
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
 def parameters_of(optimizer: Any) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 

@@ -37,9 +37,8 @@ class Progress:
     tensors: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # Trainer saves no such.
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)  # Batches changed these.
 
-    def save(self, folder: Path, tensors: dict[str, Tensor], attributes: dict[str, Any]) -> None:
-        plain = {name: each for name, each in attributes.items() if _is_plain(each)}
-        fields = dataclasses.asdict(self) | {"tensors": tensors, "attributes": plain}
+    def save(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+        fields = dataclasses.asdict(self) | {"tensors": tensors}  # `asdict` would copy them.
         torch.save({"format": FORMAT, **fields}, folder / FILE)
 
 
@@ -53,10 +52,3 @@ def load(checkpoint: str | None) -> Progress | None:
     losses = fields.get("losses")
     parts = {"position": Position(**fields["position"]), "losses": losses and Losses(**losses)}
     return Progress(**fields | parts)
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether `torch.load` takes it without running anyone's code."""
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_plain, value.items() if type(value) is dict else value))
-    return value is None or type(value) in (bool, int, float, str, Tensor)

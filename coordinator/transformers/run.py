@@ -155,9 +155,9 @@ class Run:
 
     def save(self, folder: Path) -> None:
         tensors = {name: each.detach() for name, each in self._unsaved().items()}
-        own = vars(self._trainer)
-        attributes = {name: own[name] for name in self._hosted.changed_by_batches & own.keys()}
-        (self._unfinished or self._now()).save(folder, tensors, attributes)
+        now = self._unfinished or self._now()
+        attributes = self._hosted.kept.settled()
+        dataclasses.replace(now, losses=self._sums(), attributes=attributes).save(folder, tensors)
         self._saved_step, self._saved_names = self._trainer.state.global_step, set(tensors)
 
     def can_go_back(self) -> bool:
@@ -166,7 +166,7 @@ class Run:
 
     def mean_loss(self) -> float:
         """It covers the steps before a resume too."""
-        losses = self._current_losses()
+        losses = self._sums()
         steps = self._trainer.state.global_step - losses.first_step
         return (losses.logged + losses.unlogged) / max(steps, 1)
 
@@ -192,9 +192,7 @@ class Run:
         own = loading.unsaved_tensors(trainer)
         for name in resumed.tensors.keys() & own.keys():
             own[name].data.copy_(resumed.tensors[name])
-        for name, value in resumed.attributes.items():
-            loading.put_back(vars(trainer), name, value)
-        self._hosted.changed_by_batches |= resumed.attributes.keys()
+        self._hosted.kept.restore(resumed.attributes)
         self._saved_names, resumed.tensors, resumed.attributes = set(resumed.tensors), {}, {}
 
     def _has_ended(self) -> bool:
@@ -214,7 +212,7 @@ class Run:
             not getattr(each, "__module__", "").startswith("transformers.") for each in methods
         )
 
-    def _current_losses(self) -> Losses:
+    def _sums(self) -> Losses:
         own = vars(self._trainer)
         sums = own["_total_loss_scalar"], own["_globalstep_last_logged"], own["_tr_loss"].item()
         return Losses(self._first_step, *sums)
@@ -260,5 +258,4 @@ class Run:
             position=copy.copy(self.progress.position),
             stopped_of=trainer.state.max_steps if trainer.control.should_training_stop else None,
             rng=generators.get(),
-            losses=self._current_losses(),
         )

@@ -18,7 +18,7 @@ from coordinator import ClosureCancelled, Coordinator, ServerLost
 from coordinator.transformers import arguments, devices, folders, guards, loading, local
 from coordinator.transformers.evaluating import Predicted
 from coordinator.transformers.hosted import Hosted
-from coordinator.transformers.optimizers import unwrapped
+from coordinator.transformers.optimizers import refuse_own_step, unwrapped
 from coordinator.transformers.overrides import overridden, replaced
 from coordinator.transformers.reading import Position
 from coordinator.transformers.run import Run
@@ -116,6 +116,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             stack.callback(setattr, self.callback_handler, "eval_dataloader", dataloader)
             if self._run is not None:
                 stack.enter_context(self._run.evaluating())
+                stack.enter_context(hosted.kept.provisional())
             return super().evaluation_loop(
                 loader, description, loss_only, ignore_keys, metric_key_prefix
             )
@@ -199,7 +200,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return
         # The batches come from the run, and the hosted optimizer does the stepping.
         nothing = DataLoader([], generator=torch.Generator())  # type: ignore[arg-type, var-annotated]
-        optimizer = unwrapped(self.optimizer)
+        refuse_own_step(optimizer := unwrapped(self.optimizer))
         with ExitStack() as stack:
             vars(optimizer)["_opt_called"] = True  # Or a scheduler warns of the order of the calls.
             stack.enter_context(

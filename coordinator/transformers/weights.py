@@ -31,6 +31,7 @@ FETCHED_SINGLY = (
     4  # Code that uses more tensors than this after one step gets all the rest at once.
 )
 
+_GLOBAL_HOOKS = "forward", "forward_pre", "backward", "backward_pre"
 _LIBC = ctypes.CDLL(None)
 _HOOKED = (
     "a parameter has a hook from `register_hook`, which cannot be sent to a worker. Change the "
@@ -190,6 +191,11 @@ class Weights:
 def refuse_hooks(tensors: Iterable[Tensor]) -> None:
     if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in tensors):  # noqa: SLF001
         raise ValueError(_HOOKED)
+    if any(vars(torch.nn.modules.module)[f"_global_{each}_hooks"] for each in _GLOBAL_HOOKS):
+        raise ValueError(
+            "a hook is registered for all modules, which cannot be sent to a worker. Register it "
+            "on the model's layers instead."
+        )
 
 
 def _is_wrapper(tensor: Tensor) -> bool:

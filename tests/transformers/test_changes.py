@@ -297,6 +297,19 @@ def test_what_a_callback_cannot_do_here_is_refused(c, tmp_path, what):
 
 
 @slow
+def test_code_that_would_stay_in_the_script_unseen_is_refused(c, tmp_path):
+    with pytest.raises(ValueError, match="its own `_clip_grad_norm`"):
+        type("Own", (Trainer,), {"_clip_grad_norm": print})(**short_job(tmp_path))
+    optimizer = torch.optim.SGD((job := short_job(tmp_path))["model"].parameters())
+    optimizer.step = lambda *_: None
+    with pytest.raises(ValueError, match="`step` has been replaced"):
+        Trainer(**job, optimizers=(optimizer, None), coordinator=c).train()
+    everywhere = torch.nn.modules.module.register_module_forward_hook(double)
+    with everywhere, pytest.raises(ValueError, match="registered for all modules"):
+        Trainer(**short_job(tmp_path), coordinator=c).train()
+
+
+@slow
 def test_a_stop_at_the_beginning_of_a_step_applies_none_of_it(both):
     stop = On("on_step_begin", lambda control: setattr(control, "should_training_stop", True), [2])
     assert_alike(*both(calling(stop)))

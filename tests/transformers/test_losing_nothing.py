@@ -186,6 +186,24 @@ def test_a_count_that_batches_keep_goes_back_with_the_run(c, make):
     assert_same_weights(hurt, calm)
 
 
+def test_a_count_is_saved_as_it_was_before_the_step_that_raised(make):
+    class Annealed(Trainer):
+        calls, fatal = 0, None
+
+        def compute_loss(self, *args, **options):
+            self.calls += 1
+            assert self.calls != self.fatal
+            return super().compute_loss(*args, **options) / self.calls
+
+    with pytest.warns(RuntimeWarning, match="batches run twice"):
+        (calm := make("calm", kind=Annealed)).train()
+        (doomed := make("run", kind=Annealed)).fatal = 9
+        with pytest.raises(AssertionError):
+            doomed.train()
+        (resumed := make("run", kind=Annealed)).train(True)
+    assert_same_weights(resumed, calm)
+
+
 def test_moments_that_are_wider_than_their_weights_are_resumed(make, tmp_path):
     def narrow(folder):
         return make(folder, model=jobs.llama().bfloat16(), optim="adafactor", save_steps=3)
@@ -224,19 +242,22 @@ def test_a_checkpoint_of_the_first_format_is_resumed(make, tmp_path):
 def test_when_every_host_has_notice_no_step_is_lost(start, cluster, host, make, tmp_path):
     def reclaim():
         wait_until(lambda: [*tmp_path.glob("run/checkpoint-*/coordinator_files.json")])
-        first.stop()
+        for each in first:
+            each.stop()
         host()
 
     def give_notice(step):
         ended.append(step)
         if ended == [1, 2, 3]:
-            first.process.terminate()
+            wait_until(lambda: c.statistics().replicas == 2)
+            for each in first:
+                each.process.terminate()
             wait_until(lambda: not c.statistics().workers)
             thread.start()
 
     (calm := make("calm")).train()
-    c = start(1, cluster=cluster, threads_per_worker=1, preload=["coordinator.transformers"])
-    first, ended, thread = host(), [], threading.Thread(target=reclaim)
+    c = start(2, cluster=cluster, threads_per_worker=1, preload=["coordinator.transformers"])
+    first, ended, thread = [host(), host()], [], threading.Thread(target=reclaim)
     job = language_job(tmp_path / "run", 0.1)
     with pytest.warns(RuntimeWarning, match="goes back to .*checkpoint-3"):
         (hurt := Trainer(**job, callbacks=[On("on_step_end", give_notice)], coordinator=c)).train()
