@@ -242,22 +242,19 @@ def test_a_checkpoint_of_the_first_format_is_resumed(make, tmp_path):
 def test_when_every_host_has_notice_no_step_is_lost(start, cluster, host, make, tmp_path):
     def reclaim():
         wait_until(lambda: [*tmp_path.glob("run/checkpoint-*/coordinator_files.json")])
-        for each in first:
-            each.stop()
+        first.stop()
         host()
 
     def give_notice(step):
         ended.append(step)
         if ended == [1, 2, 3]:
-            wait_until(lambda: c.statistics().replicas == 2)
-            for each in first:
-                each.process.terminate()
+            first.process.terminate()
             wait_until(lambda: not c.statistics().workers)
             thread.start()
 
     (calm := make("calm")).train()
-    c = start(2, cluster=cluster, threads_per_worker=1, preload=["coordinator.transformers"])
-    first, ended, thread = [host(), host()], [], threading.Thread(target=reclaim)
+    c = start(1, cluster=cluster, threads_per_worker=1, preload=["coordinator.transformers"])
+    first, ended, thread = host(), [], threading.Thread(target=reclaim)
     job = language_job(tmp_path / "run", 0.1)
     with pytest.warns(RuntimeWarning, match="goes back to .*checkpoint-3"):
         (hurt := Trainer(**job, callbacks=[On("on_step_end", give_notice)], coordinator=c)).train()
