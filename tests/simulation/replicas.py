@@ -97,6 +97,7 @@ def simulate(seed):
         ):
             if ran.has_modules:
                 patches.enter_context(mock.patch("workers.arenas.flats.MIN_BUCKET_BYTES", 128))
+                patches.enter_context(mock.patch("workers.torch.worker.blocks.MIN_LEASED_BYTES", 0))
             warnings.simplefilter("always")
             trio.run(ran.run, clock=trio.testing.MockClock(autojump_threshold=0))
     except Exception as error:

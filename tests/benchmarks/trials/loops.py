@@ -46,7 +46,7 @@ class Clock:
         self._times.append(time.monotonic())
         count = len(self.gaps)
         is_long = count >= MAX_STEPS or (count >= MIN_STEPS and sum(self.gaps) > SECONDS)
-        return is_long or (self._is_quick and count > 0)
+        return is_long or (bool(self._is_quick) and count > 0)
 
 
 def device_of(job):

@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
-from workers.arenas.flats import buckets
-from workers.arenas.memory import new_id
+from workers.arenas.flats import buckets, size_of
+from workers.arenas.memory import HOST, new_id
 from workers.common.remote.hosted import Call, HostedShards
 from workers.common.values.generators import seed_torch
 from workers.common.values.nests import Gathered
@@ -33,6 +33,7 @@ Calling = Generator[list[Call], list[Any], T]
 # After this many blocks in a row that changed the gradients which they had streamed, a worker
 # streams no more.
 MAX_WASTED_STREAMS = 3
+MIN_LEASED_BYTES = 64 * 1024  # From the host's memory, a smaller flat is quicker to send.
 
 _DROPPED = (
     "a block has changed {!r} of {!r}, and that lasts only until the block ends. Keep what should "
@@ -238,9 +239,10 @@ class ModelBlock:
                 with self._step.writing(f"this block of {self._name!r}"), torch.no_grad():
                     self._write_flat(shard, draft, gradients)
         # A batch that counts for nothing may be full of NaNs.
-        changes = [copy.buffer_changes()] if weight or not self._step else []
+        counts = weight or not self._step
+        changes = [copy.buffer_changes()] if counts and copy.layout.buffers.places else []
         # All contributions to a step must have one structure, so it is every name or none.
-        gradients = gradients if weight or not self._step else {}
+        gradients = gradients if counts else {}
         rest = Bundle({at: it.coalesce() if it.is_sparse else it for at, it in gradients.items()})
         rest, calls = rest.to("cpu") if rest else rest, []
         for shard, own in enumerate(copy.shards):
@@ -278,7 +280,8 @@ class ModelBlock:
             if it.places.names and it.places.form not in kept[at]
         ]
         for shard in lacking:
-            if (own := copy.shards[shard]).is_near:
+            own, size = copy.shards[shard], size_of(writers[shard].places.form)
+            if own.is_near and (own.device is not HOST or size >= MIN_LEASED_BYTES):
                 wish = step.worker, writers[shard].places.form, own.device and own.device.name
                 leases[shard] = self._call(shard, "lease", *wish, writers[shard].mapped)
         grants = dict(zip(leases, (yield [*leases.values()]) if leases else [], strict=True))

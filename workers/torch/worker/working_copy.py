@@ -68,13 +68,18 @@ class WorkingCopy:
         self._edits: dict[Path, Any] = {}
         self._buffers: tuple[Weights | None, Mapping[str, Any]] = None, {}
         self._writers: dict[int, tuple[bytes, FlatWriter]] = {}
-        self._private_blocks = 0
+        self._blocks = 0  # Since the parameters last got other memory.
+        self._is_watched = False
+        self._unwatched: tuple[bool, bool] | None = None  # How to judge the last block's changes.
         self._checksums: dict[str, int] = {}
 
     def begin(self, access: Delivery, with_tables: bool, round: int | None) -> list[str]:
-        """Returns the frozen parameters that the last block has written to."""
-        self._snapshot.restore()
-        return [name for each in self.shards for name in each.begin(access, with_tables, round)]
+        """Returns the names of what the last block has changed, if that has yet to be told."""
+        changes, unwatched, self._unwatched = self._snapshot.changes(), self._unwatched, None
+        names = self._meant_to_last(changes, *unwatched) if changes and unwatched else []
+        if changes:
+            self._snapshot.restore()
+        return names + [it for each in self.shards for it in each.begin(access, with_tables, round)]
 
     def wishes(self) -> dict[int, Wish]:
         """What is still to be pulled from each shard."""
@@ -82,6 +87,7 @@ class WorkingCopy:
         wishes = {at: wish for at, each in enumerate(self.shards) if (wish := each.wish())}
         if before != [each.bindings for each in self.shards]:
             self._snapshot.follow_moves()
+            self._blocks = 0
         return wishes
 
     def load(self, is_strict: bool) -> bool:
@@ -113,7 +119,7 @@ class WorkingCopy:
             layout.set_modes(first.evaluating)
             self._snapshot = Snapshot(self._contents, self._loaded_whole)
             self._snapshot_of = present
-        self._watch_private(is_strict)
+        self._watch(is_strict)
         return True
 
     def given_away(self, pulled: list[Weights]) -> nn.Module:
@@ -159,7 +165,15 @@ class WorkingCopy:
 
     def dropped(self, *, training: bool, keeps_trained: bool) -> list[str]:
         """The names of what the block has changed in a way that it clearly meant to last."""
-        changes, parameters = self._snapshot.changes(), self.layout.parameters
+        if not self._is_watched:
+            self._unwatched = training, keeps_trained
+            return []
+        return self._meant_to_last(self._snapshot.changes(), training, keeps_trained)
+
+    def _meant_to_last(
+        self, changes: list[Change], training: bool, keeps_trained: bool
+    ) -> list[str]:
+        parameters = self.layout.parameters
         left = {self.layout.name_of.get(id(it.new)): it for it in changes if it.is_in_place}
         watched = [name for name in self._checksums if name not in left]
         now = checksums([parameters[name] for name in watched])
@@ -196,11 +210,12 @@ class WorkingCopy:
         assert self.shards[0].latest is not None
         return self.shards[0].latest
 
-    def _watch_private(self, is_strict: bool) -> None:
-        """A write to a private copy does no harm, so as a rule only blocks 1, 2, 4 ... look."""
-        names = [name for each in self.shards for name in each.private if not each.is_lazy(name)]
-        self._private_blocks += bool(names)
-        names = names if is_strict or self._private_blocks.bit_count() == 1 else []
+    def _watch(self, is_strict: bool) -> None:
+        """Changes do no harm, so as a rule only blocks 1, 2, 4 and so on look for them at once."""
+        self._blocks += 1
+        self._is_watched = is_strict or self._blocks.bit_count() == 1
+        shards = self.shards if self._is_watched else []
+        names = [name for each in shards for name in each.private if not each.is_lazy(name)]
         found = checksums([self.layout.parameters[name] for name in names])
         self._checksums = dict(zip(names, found, strict=True))
 
