@@ -367,7 +367,7 @@ ROWS = [
         "Its memory beyond the state, with what it shares with the worker",
         GRADIENTS,
         limit=4.2,
-        own=("server", "memory"),
+        own=("server", "gradients"),
     ),
     Row(
         "replica-exchange",

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from workers.common.machine import gpus
+from workers.common.machine import gpus, heap
 from workers.common.remote.hosted import Call
 from workers.common.remote.methods import Access
 from workers.common.waiting.queues import InterruptSafeQueue
@@ -149,9 +149,13 @@ class StepAttempt:
         self.worker, self.round = arguments.id, self._place.round
         # Whether it may be given memory that it would be a fault to write to.
         self.may_map = self._place.maps_weights and arguments.is_own_process
-        self.note_mapped = arguments.progress.note_mapped_weights
+        self._progress = arguments.progress
         self.writing = partial(batches.writing, attempt)
         self.announce = partial(batches.announce, attempt)
+
+    def note_mapped(self) -> None:
+        self._progress.note_mapped_weights()
+        heap.keep_freed_memory()  # Each backward pass allocates the same gradients again.
 
     def streams(self, handle: int) -> bool:
         return self._place.streams and self._servers.home(handle) == REPLICATED

@@ -93,4 +93,4 @@ def _figures(samples):
                 step.result()
                 seconds.append(sum(server.cpu_times()[:2]) - began)
         check(model.steps() == len(seconds), "a step was lost or repeated")
-    return {"time": seconds[WARM_UP:], "memory": [(peak - before) / GRADIENT_BYTES - STATE]}
+    return {"time": seconds[WARM_UP:], "gradients": [(peak - before) / GRADIENT_BYTES - STATE]}

@@ -4,6 +4,7 @@ By default glibc hands them back to the kernel, and the page faults cost more th
 Other C libraries lack these calls, and are left as they are.
 """
 
+import functools
 from typing import Any
 
 KEPT_BYTES = 2**31 - 1  # This is the most that `mallopt` takes.
@@ -23,6 +24,7 @@ def release_freed_memory() -> None:
         trim(0)
 
 
+@functools.cache
 def _find(function: str) -> Any:
     import ctypes
 
