@@ -12,7 +12,7 @@ from typing import Any
 from workers.arenas import devices
 from workers.arenas.memory import HOST, Device, new_id
 from workers.arenas.slots import Slots
-from workers.common.machine import gpus
+from workers.common.machine import gpus, heap
 from workers.common.remote.methods import Sharing
 from workers.torch import recipes
 from workers.torch.layout import ModuleLayout
@@ -47,7 +47,8 @@ class ModelShard:
             self.weights, self.slots = former or self._allocate(devices.at(where))
             self._move()
             self._build_optimizers()
-        gpus.release_cache()  # The builder may have left the weights on the GPU.
+        gpus.release_cache()  # These two have what the weights took before they moved.
+        heap.release_freed_memory()
         self.buffers_as_built = layout.buffers.forms()
         frozen = {} if recipe.save_frozen else self.frozen_checksums(self.own)
         self.as_built = {name: (each, digest(self.own[name])) for name, each in frozen.items()}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from workers.arenas import devices
 from workers.arenas.memory import HOST, Device
-from workers.common.machine import gpus
+from workers.common.machine import gpus, heap
 from workers.common.remote.methods import Sharing
 from workers.torch.layout import ModuleLayout
 from workers.torch.messages import Weights, Wish
@@ -198,3 +198,4 @@ class ShardParameters:
         self._checksums |= zip(fresh, checksums([parameters[it] for it in fresh]), strict=True)
         self._mapped, self.private, self._built = mapped, private, {}
         gpus.release_cache()  # The server's slots can use what a private copy has taken.
+        heap.release_freed_memory()
