@@ -168,6 +168,7 @@ class AutomaticSaves:
         if await self._checkpointer.restore(self._folder, is_rollback=True) is None:
             return False
         self._saved_at, self._floor = self._waits.mode.now(), self._core.edits
+        self._waits.call(self._core.note_fallback, self._core.loop)
         self._shared_updates = self._core.shared_updates
         return True
 

@@ -111,6 +111,8 @@ class SaveJob(Job):
                 again = [Capture(0, each, self.number) for each in self.objects]
                 asked = self._runtime.call(self._core.ask_servers, again)
                 captures = dict(zip(self.objects, asked, strict=True))
+            if self.is_automatic:
+                self._runtime.call(self._core.note_fallback, moment.loop)
         except BaseException as error:
             self.error = error  # The next save looks for this as soon as it gets its turn.
             # Whoever next uses a lost server hears of that.

@@ -21,8 +21,9 @@ _OPTIONS = [
     ),
     click.option(
         "--tls",
-        metavar="FOLDER",
-        help="Holds tls.crt, tls.key and, unless self-signed, ca.crt. By default COORDINATOR_TLS.",
+        metavar="FOLDER|off",
+        help="A folder with tls.crt, tls.key and, unless self-signed, ca.crt; or `off` to encrypt "
+        "nothing. By default COORDINATOR_TLS, or else encryption that needs only the token.",
     ),
     click.option(
         "--timeout",

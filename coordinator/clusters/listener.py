@@ -193,12 +193,15 @@ class Listener:
         if (session := self.sessions.get(ticket)) is None:
             _hang_up(keep_alive, Goodbye())
         else:
+            self._runtime.core.peers.note_hang_up(session.host or 0, has_hung_up=False)
             self._close_keep_alive(session, None)
             self._keep_open(session, keep_alive, [])
 
     def _keep_open(self, session: HostSession, keep_alive: Channel, own_modules: list[str]) -> None:
         def on_break() -> None:
             if session.keep_alive is keep_alive:
+                if session.host is not None and _has_hung_up(keep_alive):
+                    self._runtime.core.peers.note_hang_up(session.host)
                 (self.end if session.host is None else self._close_keep_alive)(session, None)
 
         session.keep_alive = keep_alive
@@ -256,6 +259,14 @@ def _pair_up(session: HostSession, attach: Attach, link: Link) -> list[Link]:
         other.close()
     session.halves[attach.id] = attach, link
     return []
+
+
+def _has_hung_up(keep_alive: Channel) -> bool:
+    """A host closes this connection only by ending. A network's fault shows as an error."""
+    with suppress(OSError):
+        keep_alive.socket.setblocking(False)
+        return not keep_alive.socket.recv(1)
+    return False
 
 
 def _hang_up(channel: Channel, goodbye: Goodbye | None) -> None:

@@ -7,7 +7,7 @@ from coordinator.clusters.base import Cluster, HostProvider
 from coordinator.clusters.listener import Listener
 from coordinator.clusters.spec import find_spec
 from coordinator.runtime.loop import Runtime
-from workers.wire.transport.credentials import Credentials
+from workers.wire.transport.credentials import Credentials, TlsChoice
 from workers.wire.transport.tcp import Address
 
 PathLike = str | os.PathLike[str]
@@ -23,8 +23,9 @@ class ListeningCluster(Cluster):
             a free port, which `address` gives once the coordinator is open.
         token, token_file: The shared secret; by default COORDINATOR_TOKEN or
             COORDINATOR_TOKEN_FILE.
-        tls: A folder with tls.crt, tls.key and, unless self-signed, ca.crt; by default
-            COORDINATOR_TLS. Without one nothing is encrypted.
+        tls: False turns encryption off, for a network that you trust. A folder with tls.crt,
+            tls.key and, unless self-signed, ca.crt has those checked too. By default
+            COORDINATOR_TLS, or else encryption that needs only the token.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class ListeningCluster(Cluster):
         *,
         token: str | None = None,
         token_file: PathLike | None = None,
-        tls: PathLike | None = None,
+        tls: TlsChoice = None,
     ) -> None:
         self._provider = self._hosts = _DiallingHosts(
             Address.parse(address), Credentials(token, token_file, tls)
@@ -46,7 +47,7 @@ class ListeningCluster(Cluster):
         *,
         token: str | None = None,
         token_file: PathLike | None = None,
-        tls: PathLike | None = None,
+        tls: TlsChoice = None,
     ) -> Self:
         """Listen where COORDINATOR_ADDRESS, TF_CONFIG or Slurm will have the hosts call.
 

@@ -4,13 +4,13 @@ Closures, results and writes do not go through Ray. The hosts dial in like any o
 """
 
 import math
-import os
 import re
 from collections.abc import Mapping
 
 from coordinator import checks
 from coordinator.clusters.base import Cluster
 from coordinator.clusters.ray_hosts import RayHosts
+from workers.wire.transport.credentials import TlsChoice
 
 
 class RayCluster(Cluster):
@@ -22,7 +22,7 @@ class RayCluster(Cluster):
         resources_per_server: If given, Ray places the servers too. By default they stay on this
             node, so that losing another node never loses the model.
         port: The port to listen on, at this node's address; by default a free one.
-        tls: A TLS folder that every node has at this path; by default COORDINATOR_TLS.
+        tls: As for `ListeningCluster`. Every node must have a folder at the same path.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class RayCluster(Cluster):
         resources_per_worker: Mapping[str, float] | None = None,
         resources_per_server: Mapping[str, float] | None = None,
         port: int = 0,
-        tls: str | os.PathLike[str] | None = None,
+        tls: TlsChoice = None,
     ) -> None:
         if address.startswith("ray://"):
             raise ValueError(

@@ -1,6 +1,5 @@
 """Keeping one Ray actor for each host that the run should have."""
 
-import os
 import secrets
 import signal
 import threading
@@ -15,7 +14,7 @@ from coordinator.clusters.listener import Listener
 from coordinator.clusters.ray_actor import CoordinatorHost
 from coordinator.extras import require
 from coordinator.runtime.loop import Runtime
-from workers.wire.transport.credentials import Credentials
+from workers.wire.transport.credentials import OFF, Credentials, TlsChoice
 from workers.wire.transport.tcp import Address
 
 LOOK_SECONDS = 0.1
@@ -37,7 +36,7 @@ class RayHosts(HostProvider):
         per_worker: dict[str, float],
         per_server: Mapping[str, float] | None,
         port: int,
-        tls: str | os.PathLike[str] | None,
+        tls: TlsChoice,
     ) -> None:
         self._ray_address, self._port = address, port
         self._per_worker, self._per_server = per_worker, per_server
@@ -154,7 +153,8 @@ class RayHosts(HostProvider):
     def _arguments(self, command: str, label: str) -> list[str]:
         tls = self._credentials.tls
         arguments = [command, f"--connect={self._listener.address}", f"--label={label}"]
-        arguments += [f"--timeout={CALL_SECONDS}", *([f"--tls={tls.folder}"] if tls else [])]
+        choice = OFF if tls is None else tls.folder or ""
+        arguments += [f"--timeout={CALL_SECONDS}", f"--tls={choice}"]
         return arguments + (["--workers=1", "--no-servers"] if command == "worker" else [])
 
     def _place(self, command: str) -> None:

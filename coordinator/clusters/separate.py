@@ -26,7 +26,7 @@ class SeparateHosts(HostProvider):
 
     def open(self, workers: int | None) -> None:
         self._workers_each = math.ceil((workers or 1) / self._count)
-        self._listener = Listener(Address("127.0.0.1", 0), Credentials(self._token))
+        self._listener = Listener(Address("127.0.0.1", 0), Credentials(self._token, tls=False))
 
     async def serve(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -47,7 +47,7 @@ class SeparateHosts(HostProvider):
             self.processes.pop().close()
 
     def _start(self, count: int) -> None:
-        arguments = ["worker", f"--connect={self._listener.address}", "--timeout=5"]
+        arguments = ["worker", f"--connect={self._listener.address}", "--timeout=5", "--tls=off"]
         while len(self.processes) < count:
             command = [*arguments, f"--workers={self._workers_each}"]
             self.processes.append(HostProcess(command, self._token, hides_gpus=False))

@@ -72,8 +72,8 @@ class Effects:
         """Log what a hosted object has to say."""
         self.log("server_notice", WARNING, text=text)
 
-    def warn(self, text: str) -> None:
-        """Tell the user, who may not be reading the log. Each text is shown once."""
-        if text not in self._warned:
+    def warn(self, text: str, *, each_time: bool = False) -> None:
+        """Tell the user, who may not be reading the log. By default each text is shown once."""
+        if each_time or text not in self._warned:
             self._warned.add(text)
             self.log("warning", WARNING, text=text)

@@ -44,6 +44,7 @@ class Fleet:
             settings.server_timeout,
             is_traced=settings.is_traced,
             seed=str(settings.seed) if settings.seeds_globals else None,
+            cut_seconds=settings.cut_seconds,
         )
         self._effects.send(worker.id, start)
 

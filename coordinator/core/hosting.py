@@ -117,7 +117,7 @@ class Hosting(Queries):
         # Only a loop of steps puts shared values back, and old ones may be large.
         shared = {} if self._steps is None else self._resources.shared_values()
         step, seed, positions = self.global_step, self._training.seed, self.positions()
-        counts = self._training.finished, self._training.closures, self.edits
+        counts = self._training.finished, self._training.closures, self.loop, self.edits
         return Moment(step, seed, positions, self.ask_servers(asks), *counts, shared)
 
     def restore(

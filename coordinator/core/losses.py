@@ -61,8 +61,9 @@ class Losses:
         tail = f". Its last words:\n{exited.stderr_tail}" if exited.stderr_tail else ""
         for closure in worker.closures if exited.is_write_fault else ():
             closure.placement.note_write_fault()
-        is_charged = had_started and not (exited.evicted or exited.is_write_fault)
-        self._lose(_Loss(worker, exited.cause + tail, had_started, is_charged), exited.evicted)
+        is_excused = exited.evicted or worker.is_excused
+        is_charged = had_started and not (is_excused or exited.is_write_fault)
+        self._lose(_Loss(worker, exited.cause + tail, had_started, is_charged), is_excused)
 
     def out_of_reach(self, worker: Worker, cause: str) -> None:
         """Nothing says which closure was running. One is charged only if it was alone."""

@@ -10,11 +10,12 @@ from coordinator.core.losses import Losses
 from coordinator.core.records import Host, Worker
 from coordinator.core.resources import Resources
 from coordinator.core.scheduler import Scheduler
+from coordinator.core.servers.cuts import Cuts
 from coordinator.core.servers.requests import Server
 from coordinator.core.servers.router import Router
 from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
-from workers.wire.protocol.base import Message, Reply, Request
+from workers.wire.protocol.base import Message, Reply, Request, Unreachable
 from workers.wire.protocol.server import Fenced, Listening
 from workers.wire.protocol.supervisor import (
     BatchClosed,
@@ -35,7 +36,8 @@ class PeerEvents:
     """The core's way in for the network. It passes each event to the part that it concerns.
 
     It also owns the hosts that are *absent*: those whose connection has broken, and whose servers
-    are kept for `heartbeat_timeout` in case they dial again.
+    are kept for `heartbeat_timeout` in case they dial again. A current replica is kept for longer,
+    unless its host is known to be dead. `Outages` ends that wait.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class PeerEvents:
         self._resources = resources
         self._dispatcher = dispatcher
         self._losses = losses
+        self._cuts = Cuts(scheduler, settings, staffing, router)
         self._absent: dict[int, Host] = {}
 
     # Connections
@@ -104,6 +107,11 @@ class PeerEvents:
         """It is known that nothing is left of this host's processes."""
         if (host := self._staffing.hosts.get(peer) or self._absent.get(peer)) is not None:
             self._lose_host(host, "lost its supervisor")
+
+    def note_hang_up(self, peer: int, has_hung_up: bool = True) -> None:
+        """The host's process seems to have ended. Unless it dials again, its replica is dead."""
+        if (host := self._staffing.hosts.get(peer) or self._absent.get(peer)) is not None:
+            host.has_hung_up = has_hung_up
 
     def dismiss_host(self, peer: int) -> bool:
         """Give the host nothing more, and return true, if nothing on it is needed."""
@@ -154,6 +162,8 @@ class PeerEvents:
                 self._fleet.prepared(worker, failure)
             case Warn(text, is_for_log):
                 (self._effects.notice if is_for_log else self._effects.warn)(text)
+            case Unreachable():
+                self._cuts.report(worker.host, None, message)
             case _ if worker.closures:
                 worker.closures[0].placement.receive(message)
 
@@ -194,6 +204,8 @@ class PeerEvents:
                 self._servers.fenced(server, number)
             case Listening(address):
                 self._servers.listening(server, address)
+            case Unreachable() if server.host is not None:
+                self._cuts.report(server.host, server, message)
 
     # A host's coming and going
 
@@ -218,6 +230,7 @@ class PeerEvents:
             if id not in servers:
                 self._effects.send(host.id, Kill(id, "was given up"))
         host.processes, host.last_heard = set(offer.servers), self._timers.now
+        host.has_hung_up = False
         self._on_offer(host)
 
     def _check_silence(self, host: Host) -> None:
@@ -226,8 +239,22 @@ class PeerEvents:
         limit = self._heartbeat_timeout
         if (deadline := host.last_heard + limit) > self._timers.now:
             host.silence = self._timers.at(deadline, partial(self._check_silence, host))
-        else:
-            self._lose_host(host, f"was on a host that was silent for {limit:g} s")
+            return
+        cause, is_kept = f"was on a host that was silent for {limit:g} s", False
+        if host.offer.is_remote and not host.has_hung_up:
+            for server in self._servers_on(host):
+                if self._replicas.is_worth_keeping(server):
+                    is_kept = True
+                elif server.has_connected:
+                    self._servers.lose(server, cause)
+        if is_kept and host.id not in self._absent:
+            self._effects.hang_up(host.id)
+        self._lose_host(host, cause, may_return=is_kept)
+        if is_kept:
+            self._check_silence(host)
+
+    def _servers_on(self, host: Host) -> list[Server]:
+        return [each for each in self._servers.by_id.values() if each.host is host]
 
     def _lose_host(self, host: Host, cause: str, *, may_return: bool = False) -> None:
         """Its workers are lost at once. If it `may_return`, its servers are kept for it."""
@@ -235,7 +262,7 @@ class PeerEvents:
             self._staffing.remove_host(host)
             if host.processes or not host.is_leaving:
                 self._effects.log("host_lost", WARNING, host=host.offer.host)
-        its_servers = [each for each in self._servers.by_id.values() if each.host is host]
+        its_servers = self._servers_on(host)
         if may_return and any(server.has_connected for server in its_servers):
             self._absent[host.id], host.last_heard = host, self._timers.now
         else:

@@ -97,6 +97,11 @@ class Queries:
         return self._training.step
 
     @property
+    def loop(self) -> int:
+        """The number of the latest loop of steps."""
+        return self._training.loop
+
+    @property
     def has_stepped(self) -> bool:
         return self._training.has_stepped
 

@@ -34,6 +34,10 @@ class Host:
     silence: Timer = NO_TIMER
     suspicion: Timer = NO_TIMER
     is_suspected: bool = False  # It has been silent for a moment, so it is given no work.
+    trusted_at: float = 0.0  # When the last such silence ended.
+    has_hung_up: bool = False  # Its own machine has said that its process has ended.
+    cut_from: set["Host"] = field(default_factory=set)  # It is kept apart from these, for now.
+    cuts: int = 0  # How often that has happened.
     is_leaving: bool = False
     is_set_aside: bool = False  # Workers fail to start there, so it is given no more.
     workers: dict[int, "Worker"] = field(default_factory=dict)
@@ -88,6 +92,7 @@ class Worker:
     is_retiring: bool = False  # It finishes what it has, and is then told to stop.
     is_doomed: bool = False  # It has been told to stop, or is being killed.
     outstayed_grace: bool = False
+    is_excused: bool = False  # It is being killed for its machine's fault, and not its closure's.
     start_failure: Failure | None = None
     refusal: str | None = None  # Why the runtime would not take its connection.
     kill_timer: Timer = NO_TIMER

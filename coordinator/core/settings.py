@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from workers.wire.protocol.base import Payload
 
+CUT_SECONDS = 3.0
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -24,3 +26,8 @@ class Settings:
     async_backend: str = "asyncio"
     is_one_machine: bool = False
     is_traced: bool = False
+
+    @property
+    def cut_seconds(self) -> float:
+        """A connection to or from a server is dialled anew after such a silence."""
+        return min(CUT_SECONDS, self.heartbeat_timeout / 3, self.server_timeout / 4)

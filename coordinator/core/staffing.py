@@ -97,15 +97,24 @@ class Staffing:
         if not any(other.takes_workers for other in self.hosts.values() if other is not host):
             self._give_up(problem, cause)
             return
-        host.is_set_aside = True
-        if host.id in self.hosts:
-            self._set_aside.append(host)
+        self.set_aside(host)
         self._effects.warn(f"host {host.offer.host} is set aside, and the others go on: {problem}")
         for seat in self._seats:
             if seat.worker is None or seat.worker.host is host:
                 seat.failed_starts = 0
                 seat.backoff.stop()
                 self._vacate(seat)
+
+    def set_aside(self, host: Host) -> None:
+        host.is_set_aside = True
+        if host.id in self.hosts and host not in self._set_aside:
+            self._set_aside.append(host)
+
+    def take_back(self, host: Host) -> None:
+        if host in self._set_aside:
+            self._set_aside.remove(host)
+            host.is_set_aside = False
+            self.consider(host)
 
     # Seats
 
@@ -120,8 +129,7 @@ class Staffing:
         """Give the hosts and seats that had been given up another chance."""
         self._needs_filling = True
         while self._set_aside:
-            (host := self._set_aside.pop()).is_set_aside = False
-            self.consider(host)
+            self.take_back(self._set_aside[-1])
         for seat in self._seats:
             if seat.has_given_up:
                 seat.has_given_up, seat.failed_starts = False, 0

@@ -131,6 +131,7 @@ class CoordinatorState(Hosting):
                 self._steps.advance()
                 if self._steps.is_closed and not self._steps.is_applying:
                     self._steps = None  # Its plan would keep the user's handles alive.
+                    self._replicas.outages.saved_at = None
             if not (self._replicas.is_in_use and self._servers.has_news):
                 return
 
@@ -237,12 +238,19 @@ class CoordinatorState(Hosting):
         datasets = plan.micro_batch.datasets
         group = self._datasets.group(datasets) if datasets else None
         self._training.begin_loop(self.needs_restore)
+        self._replicas.outages.saved_at = None
         self._steps = StepLoop(self._scheduler, self._router, self._training, plan, group)
         return self._steps
 
     def finish_steps(self) -> None:
         self._training.finished = self._training.loop
         self.note_edit()
+
+    def note_fallback(self, loop: int) -> None:
+        """That loop has a checkpoint of about this moment, to which it would go back."""
+        if self._steps is not None and loop == self._training.loop:
+            self._replicas.outages.saved_at = self._timers.now
+            self._servers.note_news()
 
     def note_failed_steps(self) -> None:
         self._training.has_loop_failed = True

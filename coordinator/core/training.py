@@ -15,6 +15,7 @@ class Moment(NamedTuple):
     captures: list[Pending]  # For a save, these are the requests for the objects' state.
     finished: int = 0
     closures: int = 0
+    loop: int = 0
     edits: int = 0  # This and `shared` are not stored. They serve a rollback within the run.
     shared: dict[int, Payload | None] = {}  # noqa: RUF012
 

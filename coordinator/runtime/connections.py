@@ -10,7 +10,7 @@ from coordinator.core import CoordinatorState
 from coordinator.runtime.output import show
 from workers.common.machine import limits
 from workers.wire.memory.segments import LOST, Descriptor
-from workers.wire.protocol.base import Message
+from workers.wire.protocol.base import Message, Stop
 from workers.wire.protocol.supervisor import Configure, Exited, Offer, Output, Spawned
 from workers.wire.transport.link import Link
 from workers.wire.transport.pairs import ConnectionPair
@@ -61,6 +61,7 @@ class Connections:
         if self._peers.expects(id):
             self._attach(id, links, self._from_host).send(self.configure)
         else:
+            links[0].send(Stop())
             _close(links)
 
     def add_process(self, id: int, links: Sequence[Link], is_crowded: bool = False) -> None:
@@ -132,13 +133,12 @@ class Connections:
     def _closed(self, id: int) -> None:
         self._open.pop(id).close()
         self._peers.disconnected(id)
-        if not self._peers.expects(id):
-            self._drop(id)
+        self._drop(id)
 
     def _drop(self, id: int) -> None:
         if (pair := self._open.pop(id, None)) is not None:
             pair.close()
-        if (on_close := self._on_close.pop(id, None)) is not None:
+        if not self._peers.expects(id) and (on_close := self._on_close.pop(id, None)):
             on_close()
 
 

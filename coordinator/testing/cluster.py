@@ -1,6 +1,8 @@
 """`SimulatedCluster`: what a test holds."""
 
-from collections.abc import Callable, Collection, Iterator
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 import trio
@@ -56,6 +58,33 @@ class SimulatedCluster(Cluster):
 
     def server(self, index: int = 0) -> Process:
         return self._living("server", index)
+
+    # The network. What it drops is sent again as by TCP, after pauses that double.
+
+    def outage(self, seconds: float, *, everywhere: bool = True) -> None:
+        """Drop all packets between hosts, or else only those on the script's link."""
+        simulation = self._simulation
+        hosts = [simulation.script_host, *simulation.all_hosts]
+        pairs = itertools.permutations(hosts, 2)
+        ways = [each for each in pairs if everywhere or simulation.script_host in each]
+        self._drop(ways, seconds, "every link" if everywhere else "the script's link")
+
+    def cut(
+        self, one: Host, other: Host, seconds: float = math.inf, *, both_ways: bool = True
+    ) -> None:
+        """Drop the packets from `one` to `other`, and by default those that come back."""
+        way = self._host_of(one), self._host_of(other)
+        what = f"the {'link between' if both_ways else 'way from'} {one.name}, {other.name}"
+        self._drop([way, way[::-1]][: 1 + both_ways], seconds, what)
+
+    def wall(self, host: Host, seconds: float = math.inf) -> None:
+        """Let the host reach the script, but none of the hosts that there are now."""
+        walled, pairs = self._host_of(host), itertools.permutations(self._simulation.all_hosts, 2)
+        self._drop([each for each in pairs if walled in each], seconds, f"{host.name}'s network")
+
+    def heal_network(self) -> None:
+        self._world.record("the network is healed")
+        self._world.drops.clear()
 
     # When
 
@@ -154,6 +183,14 @@ class SimulatedCluster(Cluster):
     @property
     def _world(self) -> World:
         return self._simulation.world
+
+    def _host_of(self, host: Host) -> SimulatedHost:
+        return next(each for each in self._simulation.all_hosts if each.target is host)
+
+    def _drop(self, ways: Iterable[tuple[SimulatedHost, ...]], seconds: float, what: str) -> None:
+        self._world.record(f"{what} is down for {checks.seconds('seconds', seconds):g} s")
+        for sender, receiver in ways:
+            self._world.drop(sender.faults, receiver.faults, seconds)
 
     def _open_runtime(self) -> Runtime:
         if self._simulation.runtime is None:

@@ -1,6 +1,7 @@
 """The real supervisor on a simulated host, and the launcher and network that it is given."""
 
 import errno
+import math
 import os
 import time
 from collections.abc import Callable
@@ -60,13 +61,16 @@ class Network:
 
     def dial(self, address: str) -> Link:
         server, poller, admit = self._listeners[address]
+        if not _gets_through(_caller(), server):
+            raise ConnectionError(f"{address} does not answer")
         if not server.is_alive or _caller().world.is_resetting(path_between(_caller(), server)):
             raise ConnectionRefusedError(address)
         return _dial(_caller(), server, 1, poller.call_soon, lambda links: admit(links[0]))[0]
 
     def _call(self, id: int | None, count: int) -> list[Link]:
         caller, connections = _caller(), self._runtime.connections
-        while caller.world.is_resetting(path_between(caller, self._coordinator)):
+        path = path_between(caller, self._coordinator)
+        while not _gets_through(caller, self._coordinator) or caller.world.is_resetting(path):
             time.sleep(REDIAL_SECONDS)
 
         def admit(links: list[Link]) -> None:
@@ -77,7 +81,14 @@ class Network:
             else:
                 self._hosts[caller] = connections.add_host(links)
 
-        return _dial(caller, self._coordinator, count, self._runtime.poller.call_soon, admit)
+        def hang_up() -> None:
+            self._runtime.core.peers.note_hang_up(self._hosts.get(caller, 0))
+
+        post = self._runtime.poller.call_soon
+        links: Any = _dial(caller, self._coordinator, count, post, admit)
+        if id is None and caller not in self._hosts:  # This stands for the keep-alive connection.
+            caller.on_end.append(lambda *_: links[0].socket.follow(partial(post, hang_up)))
+        return list(links)
 
 
 def supervise(
@@ -184,6 +195,16 @@ def _dial(
     pairs = [connect(caller, callee) for _ in range(count)]
     pairs[0][0].carry(partial(post, lambda: admit([SimulatedLink(far) for _, far in pairs])))
     return [MarkedLink(near) for near, _ in pairs]
+
+
+def _gets_through(caller: SimulatedProcess, callee: SimulatedProcess) -> bool:
+    """A dial tries twice, and then waits a little longer in vain."""
+    world = caller.world
+    for retries in (5, 2.5):
+        if world.parted_since(caller.host_faults, callee.host_faults) == math.inf:
+            return True
+        time.sleep(retries * world.first_retry)
+    return False
 
 
 def _caller() -> SimulatedProcess:

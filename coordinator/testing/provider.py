@@ -17,6 +17,9 @@ from coordinator.testing.sockets import Selector, connect
 from coordinator.testing.world import MAX_LATENCY, World
 from workers.wire.transport.poller import Poller
 
+# TCP's pauses shrink with a test's `heartbeat_timeout`. At the default they are the real ones.
+RETRIES_A_TIMEOUT = 50
+
 
 class _OnSimulatedThread(Blocking):
     def __init__(self, process: SimulatedProcess) -> None:
@@ -64,6 +67,7 @@ class SimulatedHosts(HostProvider):
 
     def __init__(self, seed: int, host_count: int, has_server_host: bool) -> None:
         self.runtime: Runtime | None = None  # It is set while a coordinator is open.
+        self.all_hosts: list[SimulatedHost] = []
         self._seed = seed
         self._host_count = host_count
         self._has_server_host = has_server_host
@@ -80,6 +84,10 @@ class SimulatedHosts(HostProvider):
     @property
     def history(self) -> list[str]:
         return self.world.history if "world" in vars(self) else []
+
+    @property
+    def script_host(self) -> SimulatedHost:
+        return self._coordinator.host
 
     def default_workers(self) -> int:
         return 2
@@ -98,6 +106,7 @@ class SimulatedHosts(HostProvider):
     async def serve(self, runtime: Runtime) -> None:
         self.runtime, self.network = runtime, Network(runtime, self._coordinator)
         runtime.observers.append(self._record)
+        self.world.first_retry = runtime.core.settings.heartbeat_timeout / RETRIES_A_TIMEOUT
         self._scratch = tempfile.mkdtemp(prefix="coordinator-")
         self._exits.callback(shutil.rmtree, self._scratch, ignore_errors=True)
         for host in self.worker_hosts:
@@ -118,6 +127,7 @@ class SimulatedHosts(HostProvider):
 
     def _supervise(self, host: SimulatedHost) -> None:
         has_workers = host in self.worker_hosts
+        self.all_hosts.append(host)
         takes_servers = not (has_workers and self._has_server_host)
         scratch = f"{self._scratch}/{host.faults.name}"
         supervise(host, self.network, scratch, has_workers, takes_servers)

@@ -1,10 +1,11 @@
 """Sockets in memory: as much of them as `Link` and `Poller` use.
 
 Bytes arrive in order and late, as over TCP, and take their turn on each host's link. Buffers have
-no limit, so a send never waits.
+no limit, so a send never waits. What the network drops is sent again, after pauses that double.
 """
 
 import errno
+import math
 import selectors
 import socket
 from collections import deque
@@ -32,6 +33,8 @@ class Socket:
         self._arrived = bytearray()
         self._on_the_way: deque[Callable[[], object]] = deque()
         self._last_arrival = 0.0
+        self._dropped_at = math.inf  # When the first of the messages that await a retry was sent.
+        self._dropped = 0
         self._is_blocking = True
         self._is_closed = self._is_at_end = False
         owner.sockets[self] = None
@@ -54,6 +57,17 @@ class Socket:
         self._last_arrival = max(self._last_arrival, when)
         self._on_the_way.append(arrival)
         world.at(self._last_arrival, self._deliver)
+
+    def follow(self, arrival: Callable[[], object]) -> None:
+        """Run `arrival` just after all that has been sent so far has arrived."""
+        self._on_the_way.append(arrival)
+        self._world.at(max(self._last_arrival, self._world.now()), self._deliver)
+
+    def silence(self) -> float:
+        if self._is_closed or not self._world.drops:
+            return 0.0
+        parted = self._world.parted_since(self.owner.host_faults, self.peer.owner.host_faults)
+        return max(self._world.now() - min(parted, self._dropped_at), 0.0)
 
     def setblocking(self, flag: bool) -> None:
         self._is_blocking = flag
@@ -101,8 +115,27 @@ class Socket:
     def _deliver(self) -> None:
         if self._world.is_cut(self.path):
             self._world.held.append(self._deliver)
+        elif self._dropped:
+            self._dropped += 1
+        elif self._is_dropping():
+            self._dropped, self._dropped_at = 1, self._world.now()
+            self._retry_after(self._world.first_retry)
         else:
             self._on_the_way.popleft()()
+
+    def _is_dropping(self) -> bool:
+        return self._world.is_dropping(self.owner.host_faults, self.peer.owner.host_faults)
+
+    def _retry_after(self, seconds: float) -> None:
+        def retry() -> None:
+            if self._is_dropping():
+                self._retry_after(2 * seconds)
+                return
+            count, self._dropped, self._dropped_at = self._dropped, 0, math.inf
+            for _ in range(count):
+                self._deliver()
+
+        self._world.after(seconds, retry)
 
     def arrive(self, data: bytes) -> None:
         if self._is_closed or self._is_at_end:
@@ -121,6 +154,9 @@ class SimulatedLink(Link):
     """Within a host, a reply's descriptors arrive with it. So workers map their server's arenas."""
 
     socket: Any
+
+    def silence(self) -> float:
+        return float(self.socket.silence())
 
     def send(self, message: Message) -> None:
         is_near = self.socket.owner.host is self.socket.peer.owner.host

@@ -56,6 +56,9 @@ class World(Timeline):
         self.dead: list[Member] = []
         self.is_unwinding = False
         self.held: list[Callable[[], object]] = []  # Deliveries that a cut has stopped.
+        # From when until when the packets from one host to another are dropped.
+        self.drops: dict[tuple[Faults, Faults], tuple[float, float]] = {}
+        self.first_retry = 0.2  # TCP's first pause before it sends again. Each later one doubles.
         self.points: dict[str, list[Callable[[Any], object]]] = {}
         self.points_seen: set[str] = set()
         self._slow_share = self.random.choice(SLOW_SHARES)
@@ -89,6 +92,19 @@ class World(Timeline):
     def is_cut(self, path: Iterable[Faults]) -> bool:
         now = self.now()
         return any(now < each.cut_off_until for each in path)
+
+    def drop(self, sender: Faults, receiver: Faults, seconds: float) -> None:
+        now = self.now()
+        began, until = self.drops.get((sender, receiver), (now, now))
+        self.drops[sender, receiver] = began if now < until else now, max(until, now + seconds)
+
+    def is_dropping(self, sender: Faults, receiver: Faults) -> bool:
+        return (sender, receiver) in self.drops and self.now() < self.drops[sender, receiver][1]
+
+    def parted_since(self, one: Faults, other: Faults) -> float:
+        """Since when no round trip has been possible between the two hosts, or else infinity."""
+        ways = [way for way in ((one, other), (other, one)) if self.is_dropping(*way)]
+        return min((self.drops[way][0] for way in ways), default=math.inf)
 
     def is_resetting(self, path: Iterable[Faults]) -> bool:
         return any(self.now() < each.resetting_until for each in path)

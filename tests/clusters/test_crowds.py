@@ -14,11 +14,12 @@ from workers.supervisor.remote import Host
 from workers.wire.transport import admission, credentials, tcp
 
 def join():
-    host = Host(address, credentials.Credentials("{TOKEN}"), 8, False, 600, print)
+    host = Host(address, shared, 8, False, 600, print)
     ready.wait()
     joined.append(host._join())
 
 address, ready, joined = tcp.Address.parse(sys.argv[1]), threading.Barrier({HOSTS}), []
+shared = credentials.Credentials("{TOKEN}")
 admission.versions()
 for thread in (threads := [threading.Thread(target=join) for _ in range({HOSTS})]):
     thread.start()

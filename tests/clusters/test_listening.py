@@ -100,11 +100,11 @@ def test_strangers_and_garbage_are_dropped_while_the_run_goes_on(
                 assert is_dropped(sock)
             with pytest.raises(ConnectionError, match="different token"):
                 tcp.dial(address, Credentials("not-the-token-of-this-run"))
-            oversized, truncated = (tcp.dial(address, Credentials(TOKEN)).socket for _ in range(2))
-            oversized.sendall(b"\xff" * 4)
-            truncated.sendall(b"\0\0")
-            truncated.shutdown(socket.SHUT_WR)
-            assert is_dropped(oversized) and is_dropped(truncated)
+            oversized, truncated = (tcp.dial(address, Credentials(TOKEN)) for _ in range(2))
+            oversized.write(b"\xff" * 4)
+            truncated.write(b"\0\0")
+            truncated.socket.shutdown(socket.SHUT_WR)
+            assert is_dropped(oversized.socket) and is_dropped(truncated.socket)
             assert c.schedule(lambda journal: journal.add(), journal).fetch() == ["before"]
     assert not (tmp_path / "unpickled").exists()
     warned = {record.event for record in caplog.records if record.levelno >= logging.WARNING}

@@ -65,7 +65,7 @@ async def test_equal_hosts_get_aligned_spans_of_ranks(autojump_clock):
 
 @pytest.mark.parametrize(
     ("replicated", "backups", "is_backed_up"),
-    [(True, None, True), (True, False, False), (False, None, False), (False, True, True)],
+    [(True, None, False), (True, True, True), (False, None, False), (False, True, True)],
 )
 async def test_a_late_micro_batch_gets_a_backup_and_counts_once(
     replicated, backups, is_backed_up, autojump_clock

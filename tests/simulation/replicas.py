@@ -27,13 +27,15 @@ from tests.simulation.referee import Broken
 from tests.simulation.training import Spoiled, in_tree_order
 
 HEARTBEAT_TIMEOUT, SERVER_TIMEOUT, PATIENCE = 0.1, 0.5, 60  # These are virtual seconds.
+SILENCE = 5  # This is far longer than any fault that leaves the run nothing to say.
+NETWORK_FAULTS = ("outage", "cut", "one-way cut", "wall")
 POINTS = (
     *("start", "write", "written", "finish", "accept"),
     *("map", "backward", "stream", "filled"),  # A slot is leased, half written, and written whole.
     *("reduce", "fetch", "apply", "applied", "share", "copy", "capture"),
 )
 EVENTS = {"host_lost", "replica_caught_up", "replica_differed", "replicas_lost", "server_moved"}
-EVENTS |= {"host_suspected", "host_trusted", "backup_queued", "micro_batch_skipped"}
+EVENTS |= {"host_suspected", "host_trusted", "backup_queued", "micro_batch_skipped", "hosts_cut"}
 START = 0, tuple(each / 64 for each in range(48))
 HAS_TORCH = find_spec("torch") is not None
 
@@ -142,7 +144,10 @@ class Program:
         self._finishes = chance.random() < 0.25  # If so, the body ends the loop, and not `stop`.
         self.has_modules = chance.random() < 0.6 and HAS_TORCH
         self.threads = chance.choice([1, 1, 2])
+        # A single server is lost with its host, so only replicas are promised to outlast these.
+        self._has_bad_network = chance.random() < 0.4 and all(self._kinds)
         self._is_calm = False
+        self._doomed = []  # The current replicas that the core has given up while they lived.
 
     @property
     def history(self):
@@ -166,14 +171,17 @@ class Program:
         ) as self.c:
             models = [await self._host(each) for each in self._kinds]
             self._handle = min(self.c._session.core._replicas.objects)
+            self._watch_last_copy()
             with trio.move_on_after(PATIENCE) as patience:
                 async with trio.open_nursery() as self._tasks:
+                    self._tasks.start_soon(self._listen_for_stalls)
                     await self._train(models)
                     self._tasks.cancel_scope.cancel()
                 self._is_calm = True
                 if not (self._spares_nothing or self._has_lost_to_a_drift()):
                     await self._check_calm(models[0])
             require(not patience.cancelled_caught, f"no progress: {self.c.statistics()}")
+        require(not self._doomed, f"the state was lost while a current replica {self._doomed}")
         for line in self.history:
             self.counts.update(set(line.split()[1:2]) & EVENTS)
 
@@ -195,7 +203,7 @@ class Program:
             skip=[Spoiled] * bool(self.spoiled) + [coordinator.ClosureTimeout] * bool(self.endless),
             timeout=0.15 if self.endless else None,
             max_staleness=self._staleness,
-            backups=chance.choice([None, None, False]),
+            backups=chance.choice([True, True, None, False]),
             checkpoints=c.checkpoints(self.folder) if self._saves else None,
             save_seconds=chance.choice([0, 0.02, 60]),
             retries=1000,
@@ -298,6 +306,7 @@ class Program:
         cluster = self._cluster
         for host in cluster.hosts:
             host.heal()
+        cluster.heal_network()
         living = len(cluster.hosts) - self.counts["gone for good"]
         log = self.c._session.core._replicas._log
         while len(cluster.replicas) < living - self._count("replica_given_up") or log._unchecked:
@@ -329,10 +338,56 @@ class Program:
     def _count(self, event):
         return sum(f" {event} " in line for line in self.history)
 
+    def _watch_last_copy(self):
+        """Only a checkpoint that is ready, or a differing state, excuses giving that up alive."""
+
+        def lose(server, cause):
+            current = [each.server for each in members.all if each.is_current]
+            process = self._cluster._simulation.network.children.get(server.id)
+            is_excused = any(each in cause for each in ("checkpoint", "differed", "a restore"))
+            is_last = current == [server] and core._replicas.objects
+            if is_last and process is not None and not is_excused:
+                self._doomed.append(cause)
+            really_lose(server, cause)
+
+        core = self.c._session.core
+        members, really_lose = core._replicas.members, core._servers.lose
+        core._servers.lose = lose
+
+    async def _listen_for_stalls(self):
+        """While no step is made, the user must be warned."""
+        while True:
+            before = self.counts["step"], len(self.warnings), self._count("warning")
+            await trio.sleep(SILENCE)
+            after = self.counts["step"], len(self.warnings), self._count("warning")
+            require(after != before, f"the run stalled in silence: {self.c.statistics()}")
+
     # Faults
+
+    async def _spoil_network(self):
+        chance, cluster = self.random, self._cluster
+        for _ in range(chance.randint(1, 3)):
+            seconds = HEARTBEAT_TIMEOUT * chance.choice([0.2, 0.8, 3, 12])
+            one, other = chance.sample(cluster.hosts, 2)
+            lasting = chance.choice([seconds, math.inf])
+            match kind := chance.choice(NETWORK_FAULTS):
+                case "outage":
+                    cluster.outage(seconds, everywhere=chance.random() < 0.5)
+                case "cut" | "one-way cut":
+                    cluster.cut(one, other, lasting, both_ways=kind == "cut")
+                case "wall":
+                    cluster.wall(one, lasting)
+            self.counts[kind] += 1
+            await trio.sleep(chance.uniform(0, 2 * seconds))
 
     async def _storm(self):
         chance, cluster = self.random, self._cluster
+        if self._has_bad_network:
+            # Chaos spares one replica, which a cut may rightly drop. So the two meet only where
+            # the state may be lost.
+            self._tasks.start_soon(self._spoil_network)
+            if not self._spares_nothing:
+                return
         for _ in range(chance.randint(1, 6)):
             cluster.at(
                 point := chance.choice(POINTS),

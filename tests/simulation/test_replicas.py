@@ -7,7 +7,7 @@ import pytest
 from coordinator.core.servers.replicas.log import Log
 from tests.simulation.host_kills import kill_hosts
 from tests.simulation.referee import Broken
-from tests.simulation.replicas import EVENTS, HAS_TORCH, POINTS, simulate
+from tests.simulation.replicas import EVENTS, HAS_TORCH, NETWORK_FAULTS, POINTS, simulate
 from workers.steps.contributions import Contributions
 
 offer = Contributions.offer
@@ -37,6 +37,12 @@ SAFEGUARDS = {
         "weights",
     ),
     "comparison of digests": (Log, "_dissent", lambda *_: None, "differ in silence"),
+    "keeping of the last copy": (
+        "coordinator.core.servers.replicas.group.Replicas.is_worth_keeping",
+        lambda *_: False,
+        "ServerLost|current replica",
+    ),
+    "reports of cuts": ("coordinator.core.servers.cuts.Cuts.report", lambda *_: None, "stalled"),
 }
 
 
@@ -47,7 +53,7 @@ SAFEGUARDS = {
 )
 def test_replicas_agree_and_no_step_is_undone_under_random_faults(seeds):
     counts = [simulate(seed).counts for seed in seeds]
-    for met in (*EVENTS, "struck", "compared"):
+    for met in (*EVENTS, *NETWORK_FAULTS, "struck", "compared"):
         assert any(each[met] for each in counts), f"no run met {met}"
     for point in POINTS if len(seeds) > 100 and HAS_TORCH else ():
         assert any(each[f"struck at {point}"] for each in counts), f"no fault came at {point}"

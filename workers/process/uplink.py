@@ -48,6 +48,12 @@ class Uplink:
 
         system.start_thread(keep_trying)
 
+    def break_if_silent(self, seconds: float) -> None:
+        """A new connection works as soon as the network is back, and an old one much later."""
+        if self.connections.silence() > seconds:
+            self.connections.close()
+            self._on_break()
+
     def close(self) -> None:
         self.is_open = False
         self.connections.close()

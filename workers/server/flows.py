@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 
 from workers.process.system import System
-from workers.server.peers import Peers, Question, Send
+from workers.server.peers import Deadlines, Peers, Question, Send
 from workers.wire.protocol.base import Message
 from workers.wire.protocol.replicas import Follow, Posted, Roster, Traffic
 from workers.wire.transport.link import Link
@@ -27,10 +27,11 @@ THREADS = 4  # With fewer other members than this, each of them has several flow
 class Flows:
     """The main thread's side. The threads start with the first roster that has company."""
 
-    def __init__(self, poller: Poller, network: Network, system: System) -> None:
-        self.patience = 0.0
+    def __init__(
+        self, poller: Poller, network: Network, system: System, deadlines: Deadlines
+    ) -> None:
         self._poller = poller
-        self._new_lane = partial(_Lane, poller, network, system)
+        self._new_lane = partial(_Lane, poller, network, system, deadlines)
         self._lanes: list[_Lane] = []
         self._version = -1
         self._lanes_of: dict[int, list[int]] = {}  # The keys are the members' places.
@@ -38,22 +39,16 @@ class Flows:
         self._delivered: Counter[int] = Counter()
         self._early: defaultdict[int, dict[int, Posted]] = defaultdict(dict)
 
-    def open(
-        self, roster: Roster, on_posted: Callable[[int, Posted], object], on_unreachable: Send
-    ) -> None:
+    def open(self, roster: Roster, on_posted: Callable[[int, Posted], object]) -> None:
         """`on_posted` is called with the sender's place."""
         self._version, self._on_posted = roster.version, on_posted
         self._sent, self._delivered, self._early = Counter(), Counter(), defaultdict(dict)
         others = [place for place in range(len(roster.members)) if place != roster.place]
         self._lanes_of = {place: _lanes_between(roster, place) for place in others}
-        receive, fail = (
-            partial(self._poller.call_soon_with, self._if_current, roster.version, each)
-            for each in (self._receive, on_unreachable)
-        )
+        receive = partial(self._poller.call_soon_with, self._receive, roster.version)
         for at, lane in enumerate(self._started() if others else self._lanes):
             followed = [place for place in others if at in self._lanes_of[place]]
-            lane.peers.patience = self.patience
-            lane.poller.call_soon_with(lane.open, roster, at, followed, receive, fail)
+            lane.poller.call_soon_with(lane.open, roster, at, followed, receive)
 
     def adopt(self, link: Link, follows: list[Follow]) -> None:
         """Take over a connection on which another member has asked to follow this one."""
@@ -70,15 +65,17 @@ class Flows:
         for lane in self._lanes:
             lane.poller.call_soon_with(lane.discard, below)
 
+    def break_silent(self) -> None:
+        for lane in self._lanes:
+            lane.poller.call_soon(lane.peers.break_silent)
+
     def _started(self) -> list["_Lane"]:
         self._lanes = self._lanes or [self._new_lane() for _ in range(THREADS)]
         return self._lanes
 
-    def _if_current(self, version: int, act: Callable[..., object], *arguments: object) -> None:
-        if version == self._version:
-            act(*arguments)
-
-    def _receive(self, sender: int, posted: Posted) -> None:
+    def _receive(self, version: int, sender: int, posted: Posted) -> None:
+        if version != self._version:
+            return
         (early := self._early[sender])[posted.sequence] = posted
         while self._delivered[sender] in early:
             self._delivered[sender] += 1
@@ -95,9 +92,11 @@ def _lanes_between(roster: Roster, place: int) -> list[int]:
 class _Lane:
     """One thread, and the flows that it serves in both directions. Its methods run on it."""
 
-    def __init__(self, main: Poller, network: Network, system: System) -> None:
+    def __init__(
+        self, main: Poller, network: Network, system: System, deadlines: Deadlines
+    ) -> None:
         self.poller = system.poller()
-        self.peers = Peers(self.poller, network, system)
+        self.peers = Peers(self.poller, network, system, deadlines)
         self._version = -1
         self._following: list[Question] = []
         # By roster and place. Another member may have heard of a roster before this one has.
@@ -105,14 +104,14 @@ class _Lane:
         self._posted: list[tuple[int, Posted]] = []
         system.start_thread(partial(self._serve, main))
 
-    def open(self, roster: Roster, lane: int, places: list[int], receive: Send, fail: Send) -> None:
+    def open(self, roster: Roster, lane: int, places: list[int], receive: Send) -> None:
         self._version, self._posted = roster.version, []
         self._followers = {at: it for at, it in self._followers.items() if at[0] >= self._version}
         former, self._following = self._following, []
         for place in places:
             follow = Follow(0, roster.version, roster.place, lane, 0)
             on_answer = partial(_note_progress, follow, partial(receive, place))
-            self._following.append(Question(roster.members[place], follow, on_answer, fail))
+            self._following.append(Question(roster.members[place], follow, on_answer))
             self.peers.ask(self._following[-1])
         for question in former:  # These go last, so that the members who stay are not dialled anew.
             self.peers.withdraw(question)

@@ -8,6 +8,7 @@ The coordinator's requests take effect in order. So while one of them waits for 
 those behind it are held back. Only `Reduce` lets them pass, since a later request may replace it.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -21,10 +22,10 @@ from workers.process.inheritance import log_to_stderr
 from workers.process.uplink import Uplink
 from workers.server.flows import Flows
 from workers.server.objects import Objects
-from workers.server.peers import Peers, Send
+from workers.server.peers import Deadlines, Peers, Send
 from workers.server.replica import Later, Replica
 from workers.server.transfers import Slow
-from workers.wire.protocol.base import Message, Reply, Request, Stop
+from workers.wire.protocol.base import REPORTS, Message, Reply, Request, Stop
 from workers.wire.protocol.replicas import Fetch, Follow, Reduce
 from workers.wire.protocol.server import Fence, Fenced, Invoke, Listening, Received, Settled
 from workers.wire.protocol.steps import Addend, BucketsReady
@@ -34,6 +35,7 @@ from workers.wire.transport.poller import Connection
 
 # Between two requests we read at most this often, so a long transfer cannot starve them.
 MAX_READS = 64
+MIN_CHECK_SECONDS = 0.05
 
 
 class Server:
@@ -47,8 +49,9 @@ class Server:
         self._coordinator = Uplink(
             self._poller, arguments.coordinator_links(), self._on_message, self._broken
         )
-        self._peers = Peers(self._poller, arguments.network, arguments.system)
-        self._flows = Flows(self._poller, arguments.network, arguments.system)
+        self._deadlines = Deadlines(partial(self._poller.call_soon_with, self._coordinator.send))
+        self._peers = Peers(self._poller, arguments.network, arguments.system, self._deadlines)
+        self._flows = Flows(self._poller, arguments.network, arguments.system, self._deadlines)
         self._replica = Replica(self._objects, self._peers, self._flows, cores)
         self._is_blocked = False  # Whether a request of the coordinator's waits for another server.
         self._held_back: deque[Request] = deque()
@@ -171,11 +174,24 @@ class Server:
         self._objects.fence(fence)
         if self._address is None:  # No worker gets in before the first fence.
             self._address = self._arguments.network.listen(self._poller, self._admit)
+            self._deadlines.cut_seconds = fence.cut_seconds
+            self._deadlines.patience = fence.patience
+            if self._arguments.network.is_remote:
+                self._arguments.system.start_thread(self._keep_checking)
         if fence.is_greeting:
-            self._peers.patience = self._flows.patience = fence.patience
             self._is_redialling = False
             self._coordinator.send(Listening(self._address))
         self._coordinator.send(Fenced(fence.number))
+
+    def _keep_checking(self) -> None:
+        while self._coordinator.is_open:
+            time.sleep(max(self._deadlines.cut_seconds / REPORTS, MIN_CHECK_SECONDS))
+            self._poller.call_soon(self._break_silent)
+
+    def _break_silent(self) -> None:
+        self._coordinator.break_if_silent(self._deadlines.cut_seconds)
+        self._peers.break_silent()
+        self._flows.break_silent()
 
     def _reply(self, reply: Reply) -> None:
         self._waiting += self._early  # What they wait for may have happened now.

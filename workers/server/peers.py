@@ -1,6 +1,8 @@
 """A server's connections to other servers, which are of the same kind as those that workers use.
 
 Asking twice does no harm. So after a broken connection, the asker simply dials and asks again.
+A connection that has fallen silent counts as broken. The coordinator hears of dials that fail,
+and decides which of the two servers goes.
 """
 
 import itertools
@@ -13,7 +15,7 @@ from typing import Any
 from workers.common.machine import limits
 from workers.process.system import System
 from workers.process.uplink import REDIAL_SECONDS
-from workers.wire.protocol.base import Message, Reply, Request
+from workers.wire.protocol.base import REPORTS, Message, Reply, Request, Unreachable
 from workers.wire.protocol.replicas import Posted
 from workers.wire.serialization import failures
 from workers.wire.transport.link import Link
@@ -23,6 +25,15 @@ from workers.wire.transport.poller import Connection, Poller
 Send = Callable[[Any], object]
 
 
+@dataclass
+class Deadlines:
+    """The coordinator's greeting fills these in, for all of a server's connections."""
+
+    report: Callable[[Unreachable], object]  # Any thread may call it.
+    cut_seconds: float = 0.0
+    patience: float = 0.0
+
+
 @dataclass(eq=False)
 class Question:
     """It stays open until it is withdrawn, so it may get many answers."""
@@ -30,7 +41,7 @@ class Question:
     address: str
     request: Request
     on_answer: Send
-    on_unreachable: Send  # It gets a failed `Reply` for each dial that is beyond our patience.
+    on_unreachable: Send | None = None  # It gets a failed `Reply` once our patience has run out.
 
 
 @dataclass(eq=False)
@@ -39,14 +50,17 @@ class _Peer:
     connection: Connection | None = None
     is_dialling: bool = False
     tried_seconds: float = 0.0  # For this long it has been dialled in vain, since its last answer.
+    reported_seconds: float = 0.0  # That time, as it was at the last report.
     asked: list[Question] = field(default_factory=list)
 
 
 class Peers:
     """Owns a connection to each server that has an open question from this one."""
 
-    def __init__(self, poller: Poller, network: Network, system: System) -> None:
-        self.patience = 0.0
+    def __init__(
+        self, poller: Poller, network: Network, system: System, deadlines: Deadlines
+    ) -> None:
+        self._deadlines = deadlines
         self._poller = poller
         self._network = network
         self._system = system
@@ -66,6 +80,12 @@ class Peers:
                 peer.connection.close()
             self._on_close(peer)
 
+    def break_silent(self) -> None:
+        for peer in list(self._peers.values()):
+            if peer.connection and peer.connection.link.silence() > self._deadlines.cut_seconds:
+                peer.connection.close()
+                self._on_close(peer)
+
     def _send(self, peer: _Peer, question: Question) -> None:
         question.request.number = next(self._numbers)
         if peer.connection is not None:
@@ -73,7 +93,7 @@ class Peers:
 
     def _on_answer(self, peer: _Peer, answer: Message) -> None:
         assert isinstance(answer, Reply | Posted)
-        peer.tried_seconds = 0.0
+        peer.tried_seconds = peer.reported_seconds = 0.0
         for question in [each for each in peer.asked if each.request.number == answer.number]:
             question.on_answer(answer)
 
@@ -97,7 +117,7 @@ class Peers:
             except OSError as error:
                 problem = limits.explain(error)
             # Any more than a dial can take was a pause of this process.
-            seconds = min(self._system.now() - began, self.patience / 4)
+            seconds = min(self._system.now() - began, self._deadlines.patience / 4)
             self._poller.call_soon(partial(dialled, link, seconds, problem))
 
         def dialled(link: Link | None, seconds: float, problem: str) -> None:
@@ -123,8 +143,11 @@ class Peers:
             self._on_close(peer)
             return
         self._dial(peer, REDIAL_SECONDS)
-        if peer.tried_seconds > self.patience:
+        if peer.tried_seconds - peer.reported_seconds > self._deadlines.cut_seconds / REPORTS:
+            peer.reported_seconds = peer.tried_seconds
+            self._deadlines.report(Unreachable(peer.address, problem))
+        if peer.tried_seconds > self._deadlines.patience:
             error = ConnectionError(f"the server at {peer.address} could not be reached: {problem}")
             for question in list(peer.asked):
-                failure = failures.capture(error)
-                question.on_unreachable(Reply(0, failure=failure, unreachable=peer.address))
+                if question.on_unreachable is not None:
+                    question.on_unreachable(Reply(0, failure=failures.capture(error)))

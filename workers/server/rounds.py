@@ -46,7 +46,7 @@ class Rounds:
         self._answer(Reply(0))
         self._place, self._cutter = roster.place, Cutter(roster.shares)
         self._exchanges, self._failures = {}, {}
-        self._flows.open(roster, self._on_posted, self._answer)
+        self._flows.open(roster, self._on_posted)
         for round, contributions in self._reducer.rounds.items() if self._has_company else ():
             with self._exchanging(round) as exchange:
                 exchange.offer(contributions.provisional())

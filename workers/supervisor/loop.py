@@ -19,7 +19,7 @@ from workers.supervisor.probes import ProbeProcesses
 from workers.supervisor.watch import BatchWatch
 from workers.wire.memory import blocks
 from workers.wire.memory.segments import Descriptor
-from workers.wire.protocol.base import Forget, Message, Parcel, Reply
+from workers.wire.protocol.base import Forget, Message, Parcel, Reply, Stop
 from workers.wire.protocol.supervisor import (
     EVERY_INDEX,
     BatchClosed,
@@ -112,7 +112,7 @@ class Supervisor:
         self._offer.machine = machine
         self._children: dict[int, _Child] = {}
         self._shared: dict[int, ShareValue] = {}
-        self._next_heartbeat = self._give_up_at = math.inf
+        self._next_heartbeat = math.inf
         self._evict_workers_at = self._evict_servers_at = math.inf
         self._beat_seconds = 1.0
         self._quiet_at = 0.0
@@ -175,14 +175,17 @@ class Supervisor:
         return self._clock.read(self._system.now())
 
     def _broken(self) -> None:
-        """The connection has broken. Servers hold state, so only they are kept while we redial."""
+        """The connection has broken. Servers hold state, so only they are kept while we redial.
+
+        One may have the last copy of the model. So this goes on until the coordinator says `Stop`,
+        or the host gives up dialling.
+        """
         if not (self._network.is_remote and self._servers()):
             self.uplink.close()
             return
         for id in sorted(self._children.keys() - self._servers()):
             self._launcher.kill(id, "was killed because its host lost the coordinator")
         self._shared.clear()
-        self._give_up_at = min(self._give_up_at, self._now() + self.config.heartbeat_timeout)
         self.uplink.redial(self._system, partial(self._network.dial_twice, None))
 
     def _servers(self) -> list[int]:
@@ -212,11 +215,13 @@ class Supervisor:
                 self.uplink.send(Reply(number))
             case Configure():
                 self._configure(message)
+            case Stop():
+                self.uplink.close()
 
     def _configure(self, config: Configure) -> None:
         """`Configure` opens every connection, so it comes again after a redial."""
         offer, is_first = self._offer, self._next_heartbeat == math.inf
-        self.config, self._next_heartbeat, self._give_up_at = config, 0.0, math.inf
+        self.config, self._next_heartbeat = config, 0.0
         env = {**os.environ, **config.env}
         if is_first and self._fits_gpus and offer.workers:
             offer.workers = gpus.fitting(env, config.gpus_per_worker, offer.workers)
@@ -297,8 +302,8 @@ class Supervisor:
         if now >= self._next_heartbeat:
             self._next_heartbeat = now + min(self._beat_seconds, self.config.heartbeat_timeout / 5)
             self.uplink.send(Heartbeat())
-        if now >= self._give_up_at:
-            self.uplink.close()
+        if self._next_heartbeat < math.inf:  # Until then there is no `config`.
+            self.uplink.break_if_silent(self.config.heartbeat_timeout)
         self.probes.poll(now)
         self._launcher.poll()
 

@@ -61,6 +61,7 @@ class Host:
     _has_run_ended: bool = field(default=False, init=False)  # The latest, and without a failure.
     _supervisor: int | None = field(default=None, init=False)
     _signal: int = field(default=0, init=False)  # The signal that told it to leave, or 0.
+    _lost_at: float | None = field(default=None, init=False)  # When a break that lasts began.
     _ticket: bytes = field(default=b"", init=False)  # The ticket of the latest session.
 
     def serve(self) -> None:
@@ -101,7 +102,8 @@ class Host:
 
     def _join(self) -> tuple[Channel, Welcome]:
         join = Join(socket.gethostname(), admission.versions(), self.label, self._ticket)
-        deadline, pause = time.monotonic() + self.timeout, FIRST_PAUSE_SECONDS
+        deadline, pause = (self._lost_at or time.monotonic()) + self.timeout, FIRST_PAUSE_SECONDS
+        self._lost_at = None
         while True:
             try:
                 keep_alive, answer = self._dial(join)
@@ -175,7 +177,7 @@ class Host:
     def _await_end(
         self, keep_alive: Channel, welcome: Welcome, parent_pipe: socket.socket
     ) -> Goodbye | None:
-        """Wait for the session to end. A keep-alive connection that is only reset is replaced."""
+        """Wait for the session to end. A keep-alive connection that breaks is replaced."""
         while True:
             with keep_alive.socket:
                 has_ended = (
@@ -185,10 +187,11 @@ class Host:
                 try:
                     keep_alive.allow(0 if expects_no_goodbye else handshake.SECONDS)
                     return admission.receive(keep_alive, Goodbye)
-                except OSError as error:
-                    # A reset is worth resuming after. A time-out means that the peer is gone.
-                    is_reset = isinstance(error, ConnectionError)
-            if not is_reset or (resumed := self._resume(welcome, parent_pipe)) is None:
+                except handshake.HungUp:  # Most likely the script has died.
+                    patience = welcome.heartbeat_timeout
+                except OSError:
+                    patience = max(self.timeout, welcome.heartbeat_timeout)
+            if (resumed := self._resume(welcome, parent_pipe, patience)) is None:
                 return None
             keep_alive = resumed
 
@@ -200,9 +203,15 @@ class Host:
             return end is not None and end.si_code != os.CLD_EXITED
         return False
 
-    def _resume(self, welcome: Welcome, parent_pipe: socket.socket) -> Channel | None:
+    def _resume(
+        self, welcome: Welcome, parent_pipe: socket.socket, patience: float
+    ) -> Channel | None:
         """Redial while the supervisor lives. After a break, it lives on only if it has servers."""
+        began = time.monotonic()
         while not select.select([parent_pipe], [], [], FIRST_PAUSE_SECONDS)[0]:
+            if time.monotonic() - began > patience:
+                self._lost_at = began
+                break
             with suppress(OSError):
                 keep_alive, answer = self._dial(Resume(welcome.ticket))
                 if isinstance(answer, Welcome):

@@ -1,8 +1,9 @@
 """A worker's connections to the servers.
 
 A broken connection says nothing about the server. So the worker dials again and sends the same
-request, which the server's ledger recognizes by its number. Only the coordinator
-says that a server is lost, or that another one has its objects now.
+request, which the server's ledger recognizes by its number. Only the coordinator says that a server
+is lost, or that another one has its objects now. The coordinator hears of dials that fail, and
+may then give this worker another replica, or its closure another worker.
 """
 
 import itertools
@@ -15,7 +16,7 @@ from workers.common.waiting.cancellation import raise_if_cancelled
 from workers.process.interrupts import InterruptGuard
 from workers.process.system import System
 from workers.wire.memory.segments import LOST
-from workers.wire.protocol.base import Reply, Request
+from workers.wire.protocol.base import REPORTS, Reply, Request, Unreachable
 from workers.wire.protocol.server import Invoke, Stamp
 from workers.wire.protocol.worker import REPLICATED, Address, Start, Warn
 from workers.wire.serialization.failures import rebuild
@@ -69,6 +70,7 @@ class ServerConnections:
         self._numbers = itertools.count()
         self._lock = system.lock()
         self._is_writing = self._is_disowned = False
+        self._report_at = 0.0
 
     def home(self, handle: int) -> int:
         return self._coordinator.homes[handle]
@@ -185,13 +187,18 @@ class ServerConnections:
                 if not self._gives_up():
                     raise _Moved  # Or else dialling would have gone on.
                 return
+            is_silent = False
             if not self._system.wait_for(link, POLL_SECONDS):
                 self._coordinator.poll()
                 self._require_alive(server, remote)
                 if self._gives_up():
                     return
-                continue
+                if link.silence() <= self._start.cut_seconds:
+                    continue
+                is_silent = True
             try:
+                if is_silent:
+                    raise LinkClosed("its machine does not answer")
                 link.flush()
                 for reply in link.receive() or ():
                     assert isinstance(reply, Reply)
@@ -205,7 +212,7 @@ class ServerConnections:
                 before, broke_at = broke_at, self._system.now()
                 if before is not None:
                     waited += min(broke_at - before, MAX_SECONDS_A_TRY)
-                    self._pause(remote, waited, str(error), owner)
+                    self._pause(server, remote, waited, str(error), owner)
                 unanswered = [each for each in outgoing if each.request.number not in replies]
                 self._send(server, unanswered, owner)
 
@@ -222,7 +229,7 @@ class ServerConnections:
             except TimeoutError:  # It is there, but busy in a long method.
                 self._coordinator.poll()
             except OSError as error:
-                self._pause(remote, waited, limits.explain(error), owner)
+                self._pause(server, remote, waited, limits.explain(error), owner)
                 waited += min(self._system.now() - began, MAX_SECONDS_A_TRY)
             else:
                 link.socket.setblocking(False)
@@ -231,13 +238,18 @@ class ServerConnections:
             if self._gives_up():
                 return None
 
-    def _pause(self, remote: Outgoing, waited: float, problem: str, owner: Attempt | None) -> None:
+    def _pause(
+        self, server: Address, remote: Outgoing, waited: float, problem: str, owner: Attempt | None
+    ) -> None:
         """Listen to the coordinator for a moment before the next try, if there is to be one."""
         if waited > (limit := self._start.server_timeout):
             raise ServerLost(
                 f"worker {self._start.index} could not reach {remote.name!r} on "
-                f"{self._name(remote)} within `server_timeout` ({limit:g} s): {problem}"
+                f"{self._name(remote, 'a')} within `server_timeout` ({limit:g} s): {problem}"
             )
+        if (now := self._system.now()) >= self._report_at:
+            self._report_at = now + self._start.cut_seconds / REPORTS
+            self._coordinator.send(Unreachable(server.address, problem))
         self._attempts.restart_timeout(owner)
         self._coordinator.poll(POLL_SECONDS)
 
@@ -260,14 +272,14 @@ class ServerConnections:
         if now.id != server.id:
             raise _Moved
 
-    def _name(self, remote: Outgoing) -> str:
+    def _name(self, remote: Outgoing, which: str) -> str:
         index = self.home(remote.handle)
-        return "the last replica" if index == REPLICATED else f"server {index}"
+        return f"{which} replica" if index == REPLICATED else f"server {index}"
 
     def _lost(self, remote: Outgoing) -> ServerLost:
         return ServerLost(
-            f"{self._name(remote)} was lost, and {remote.name!r} with it. Restore a checkpoint to "
-            "bring every object back."
+            f"{self._name(remote, 'the last')} was lost, and {remote.name!r} with it. Restore a "
+            "checkpoint to bring every object back."
         )
 
 

@@ -11,7 +11,7 @@ Closures never write to a replica, so nothing waits for one to confirm a fence.
 import copy
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from logging import WARNING
@@ -54,6 +54,7 @@ class Server:
     pid: int | None = None
     is_connected: bool = False
     has_connected: bool = False  # From then on it may hold state, and may let workers in.
+    is_admitted: bool = False  # A replica that may be the last copy has no deadline of its own.
     address: str | None = None
     confirmed: int = 0  # The last fence that it has confirmed.
     early_replies: list[Reply] = field(default_factory=list)  # They came before `Listening` did.
@@ -246,6 +247,7 @@ class Servers:
         server.is_connected = server.has_connected = True
         greeting, self.has_news = self._fence(self._banned.copy()), True
         greeting.is_greeting, greeting.patience = True, self._settings.server_timeout
+        greeting.cut_seconds = self._settings.cut_seconds
         self._effects.send(server.id, greeting)
         for pending in server.requests.values():
             assert pending.request is not None
@@ -254,10 +256,10 @@ class Servers:
     def disconnected(self, server: Server) -> None:
         """A server on another machine will dial again, unless its supervisor says it has died."""
         server.is_connected, self.has_news = False, True
-        if server.is_remote:
-            self._expect_answer(server)
-        else:
+        if not server.is_remote:
             self.lose(server, "died, or its connection broke")
+        elif not server.is_admitted:
+            self._expect_answer(server)
 
     def listening(self, server: Server, address: str) -> None:
         if server.address is None:
@@ -336,11 +338,11 @@ class Servers:
                     self._expect_answer(server)
         return self._fences
 
-    def ping_replicas(self) -> int:
+    def ping(self, servers: Iterable[Server]) -> int:
         """Returns the number that each of them will confirm, between two of its requests."""
         self._fences += 1
-        for server in self.by_id.values():
-            if server.is_replica and server.is_connected:
+        for server in servers:
+            if server.is_connected:
                 self._effects.send(server.id, self._fence([]))
         return self._fences
 

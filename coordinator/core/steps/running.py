@@ -21,7 +21,7 @@ class Running:
         self.by_worker: dict[int, MicroBatch] = {}
         self.uses_replicas = uses_replicas  # It is a guess until a step has shown it.
         self.maps_weights = True  # Until a micro-batch seems to have written to them.
-        self._backups = backups
+        self._backups = backups  # With None, only a micro-batch on a silent host gets one.
         self._effects, self._timers = scheduler.effects, scheduler.timers
         self._fleet, self._queue = scheduler.fleet, scheduler.queue
         self._late: list[MicroBatch] = []
@@ -58,7 +58,7 @@ class Running:
             batch.timer = self._timers.after(WARM_UP_SECONDS, partial(self._to_stop.append, batch))
 
     def advance(self) -> None:
-        for worker in self._fleet.suspects:
+        for worker in self._fleet.suspects if self._backups is not False else ():
             if (batch := self.by_worker.get(worker.id)) is not None:
                 self._back_up(batch, is_urgent=True)
         while self._late:
@@ -72,8 +72,7 @@ class Running:
     def _time(self, batch: MicroBatch) -> None:
         _, _, place, shard, _ = batch.work
         is_alone = len(batch.rivals) == 1 and not batch.is_backup
-        is_wanted = self.uses_replicas if self._backups is None else self._backups
-        if is_wanted and self.paces.typical and place is not None and is_alone:
+        if self._backups and self.paces.typical and place is not None and is_alone:
             seconds = self.paces.allowance(batch.closure.worker) + (
                 shard.move_seconds if shard else 0
             )

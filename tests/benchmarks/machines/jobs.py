@@ -73,7 +73,7 @@ def ours(folder, setting):
     import coordinator.torch
 
     ranks, workers = setting.ranks, setting.machines * setting.workers
-    cluster = coordinator.ListeningCluster(f"{HUB}:7070")
+    cluster = coordinator.ListeningCluster(f"{HUB}:7070", tls=setting.is_encrypted)
     preload = ["torch", "torch._dynamo", "coordinator.torch"]
     with coordinator.Coordinator(
         workers, cluster=cluster, seed=0, threads_per_worker=1, preload=preload
@@ -90,6 +90,7 @@ def ours(folder, setting):
         for _ in c.steps(
             *(micro_batch, model, data, setting.micro_batch_seconds),
             accumulate=ranks,
+            backups=True,
             checkpoints=c.checkpoints(folder / "checkpoints") if setting.saves else None,
             save_seconds=SAVE_SECONDS,
         ):

@@ -14,6 +14,7 @@ class Setting(NamedTuple):
     workers: int = 1  # On each machine.
     mbit: int = 400
     is_narrow: bool = False
+    is_encrypted: bool = False  # None of the other contestants is.
     slowness: float = 1  # Of the first machine.
     sleep: float = 0.6  # The sleeps of each worker's micro-batches in a calm step add up to this.
     steps: int = 0  # The run ends after this many steps, or else after `seconds`.

@@ -40,7 +40,8 @@ def commands(setting, folder):
     return {
         "ours": (
             f"{_PYTHON} {job}",
-            f"{_PYTHON} -m coordinator worker --connect={HUB}:7070 --workers={setting.workers}",
+            f"{_PYTHON} -m coordinator worker --connect={HUB}:7070 --workers={setting.workers}"
+            + ("" if setting.is_encrypted else " --tls=off"),
         ),
         "ddp": (
             "true",

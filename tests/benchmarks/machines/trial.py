@@ -22,6 +22,8 @@ CALM = {
     "4": {},
     "8": {"machines": 8},
     "fast": {"mbit": 4000},
+    "tls": {"is_encrypted": True},
+    "fast-tls": {"mbit": 4000, "is_encrypted": True},
     "workers": {"each": 4, "workers": 2},
     "narrow": {"is_narrow": True},
     "slow": {"each": 4, "mbit": 4000, "slowness": 3},

@@ -19,6 +19,7 @@ from workers.wire.transport import handshake
 from workers.wire.transport.credentials import Credentials
 from workers.wire.transport.handshake import Acceptor, Channel, Refused
 from workers.wire.transport.link import LinkClosed
+from workers.wire.transport.tls import Tls
 
 GREETING_BYTES = len(b"closure-coordinator/raw\n")
 
@@ -49,10 +50,10 @@ def meet(pair, threads):
     return meet
 
 
-@pytest.fixture(params=["plain", "tls"])
+@pytest.fixture(params=["plain", "default", "folder"])
 def links(request, meet, tmp_path):
-    folder = tls_folder(tmp_path / "tls") if request.param == "tls" else None
-    credentials = Credentials(TOKEN, tls=folder)
+    folder = tls_folder(tmp_path / "tls") if request.param == "folder" else None
+    credentials = Credentials(TOKEN, tls=request.param != "plain" and folder)
     return [side.result().link() for side in meet(credentials, credentials)]
 
 
@@ -72,7 +73,7 @@ def test_different_tokens_are_refused_at_both_ends(meet):
 
 
 def test_a_caller_without_the_token_learns_nothing_about_it(pair, threads):
-    listener = threads.submit(Credentials(TOKEN).prove, pair[1], dialled=False)
+    listener = threads.submit(Credentials(TOKEN, tls=False).prove, pair[1], dialled=False)
     caller = Channel(pair[0])
     for size in (GREETING_BYTES, 32):  # it hands back the greeting and the nonce
         caller.write(caller.read(size))
@@ -82,7 +83,7 @@ def test_a_caller_without_the_token_learns_nothing_about_it(pair, threads):
 
 
 def test_a_dialler_does_not_take_its_own_proof_for_the_listeners(pair, threads):
-    dialler = threads.submit(Credentials(TOKEN).prove, pair[0], dialled=True)
+    dialler = threads.submit(Credentials(TOKEN, tls=False).prove, pair[0], dialled=True)
     mirror = Channel(pair[1])
     for size in (GREETING_BYTES, 32, 32):
         mirror.write(heard := mirror.read(size))
@@ -113,7 +114,7 @@ def test_the_deadline_holds_even_for_a_peer_that_keeps_talking(pair):
 def test_a_caller_waits_until_the_oldest_silent_one_has_had_its_time(monkeypatch):
     monkeypatch.setattr(handshake, "MAX_PENDING", 3)
     monkeypatch.setattr(handshake, "PATIENCE_SECONDS", 999)
-    credentials, admitted = Credentials(TOKEN), queue.SimpleQueue()
+    credentials, admitted = Credentials(TOKEN, tls=False), queue.SimpleQueue()
     with ExitStack() as sockets:
         listener = sockets.enter_context(socket.create_server(("127.0.0.1", 0)))
         acceptor = Acceptor(listener, lambda s: credentials.prove(s, dialled=False), admitted.put)
@@ -138,8 +139,8 @@ def test_a_caller_waits_until_the_oldest_silent_one_has_had_its_time(monkeypatch
         assert select.select([each.socket for each in silent[1:]], [], [], 0)[0] == []
 
 
-def test_tls_at_one_end_only_is_refused_and_not_skipped(meet, tmp_path):
-    secure, plain = meet(Credentials(TOKEN, tls=tls_folder(tmp_path / "tls")), Credentials(TOKEN))
+def test_tls_at_one_end_only_is_refused_and_not_skipped(meet):
+    secure, plain = meet(Credentials(TOKEN), Credentials(TOKEN, tls=False))
     assert "only this end uses TLS" in str(secure.exception())
     assert "only the other end uses TLS" in str(plain.exception())
 
@@ -168,9 +169,31 @@ def test_a_damaged_tls_folder_says_what_it_must_hold(tmp_path, damaged):
         Credentials(TOKEN, tls=folder)
 
 
-def test_tls_hides_messages_and_notices_a_changed_byte(meet, tmp_path):
-    credentials = Credentials(TOKEN, tls=tls_folder(tmp_path / "tls"))
-    near, far = (side.result().link() for side in meet(credentials, credentials))
+def test_a_folder_is_not_satisfied_by_the_token_alone(meet, tmp_path):
+    dialler, listener = meet(Credentials(TOKEN), Credentials(TOKEN, tls=tls_folder(tmp_path / "a")))
+    assert isinstance(dialler.exception(), Refused) and isinstance(listener.exception(), Refused)
+
+
+def test_a_relay_that_ends_tls_with_its_own_certificate_is_refused(pair, threads):
+    def opened(sock, dialled):
+        channel = Channel(sock)
+        channel.write(channel.read(GREETING_BYTES))
+        return Tls().secure(channel, dialled)
+
+    near, far = socket.socketpair()
+    with near, far:
+        dialler = threads.submit(Credentials(TOKEN).prove, pair[0], dialled=True)
+        listener = threads.submit(Credentials(TOKEN).prove, far, dialled=False)
+        to_dialler, to_listener = opened(pair[1], False), opened(near, True)
+        for _ in ("the nonces", "the proofs"):
+            to_listener.write(to_dialler.read(32))
+            to_dialler.write(to_listener.read(32))
+        assert isinstance(dialler.exception(), Refused)
+        assert isinstance(listener.exception(), Refused)
+
+
+def test_by_default_messages_are_hidden_and_a_changed_byte_is_noticed(meet):
+    near, far = (side.result().link() for side in meet(Credentials(TOKEN), Credentials(TOKEN)))
     near.send(Output("", False, b"the weights"))
     wire = bytearray(far.socket.recv(4096))
     assert b"the weights" not in wire

@@ -11,6 +11,7 @@ from workers.wire.memory.blocks import Block
 from workers.wire.memory.segments import Descriptor
 
 MAX_MESSAGE_BYTES = 256 * 2**30  # A model of 100 billion parameters in bfloat16 fits.
+REPORTS = 3  # `Unreachable` is sent at most this often in `cut_seconds`.
 
 
 class Message(Struct, array_like=True, tag=True):
@@ -67,7 +68,6 @@ class Reply(Message):
     is_partial: bool = False  # Whether a step that failed may have been applied in part.
     digests: dict[int, int] = {}  # From a replica: of each object that an entry has changed.
     kernels: str | None = None  # From a replica: the kind of CPU kernels that PyTorch uses there.
-    unreachable: str | None = None  # The address of a server that this one has tried in vain.
     descriptors: list[Descriptor | None] = []  # Over a network, each arrives as None.
 
 
@@ -77,5 +77,12 @@ class Forget(Message):
     handle: int
 
 
+class Unreachable(Message):
+    """A worker or a server has dialled this server in vain. It says so again while that lasts."""
+
+    address: str
+    problem: str
+
+
 class Stop(Message):
-    """Tells a worker or a server to end as a Python program does."""
+    """Tells a worker or a server to end as a Python program does, or a supervisor not to redial."""

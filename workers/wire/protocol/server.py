@@ -114,7 +114,8 @@ class Fence(Message):
     generation: int
     banned: list[int]
     is_greeting: bool = False  # Whether it is the first message on its connection.
-    patience: float = 0.0  # For this long the server tries to reach another one.
+    patience: float = 0.0  # For this long the server tries to fetch from another one.
+    cut_seconds: float = 0.0  # A connection that is silent for this long is dialled anew.
 
 
 class Settled(Message):

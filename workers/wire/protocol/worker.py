@@ -25,6 +25,7 @@ class Start(Message):
     server_timeout: float
     is_traced: bool = False
     seed: str | None = None  # It is set if the global random generators are to be seeded.
+    cut_seconds: float = 3.0  # A connection to a server is dialled anew after such a silence.
 
 
 class Install(Message):

@@ -25,7 +25,7 @@ from workers.wire.transport.handshake import Channel, Refused
 T = TypeVar("T", bound="Note")
 
 MAX_NOTE_BYTES = 64 * 2**20
-REVISION = 1  # Raise this when the protocol changes other than in its messages' fields.
+REVISION = 2  # Raise this when the protocol changes other than in its messages' fields.
 
 
 class Note(Struct, tag=True):

@@ -6,9 +6,12 @@ import socket
 from pathlib import Path
 
 from workers.wire.transport.handshake import Channel, prove
-from workers.wire.transport.tls import Tls
+from workers.wire.transport.tls import FolderTls, Tls
+
+TlsChoice = bool | str | os.PathLike[str] | None
 
 TOKEN, TOKEN_FILE, TLS = "COORDINATOR_TOKEN", "COORDINATOR_TOKEN_FILE", "COORDINATOR_TLS"
+OFF = "off"  # In an option or a variable, this stands for `tls=False`.
 MIN_TOKEN_LENGTH = 16  # An eavesdropper can test guesses offline, so short tokens are unsafe.
 
 _HOW = "Make one with `openssl rand -hex 32`, and give the same to the coordinator and every host."
@@ -21,13 +24,12 @@ class Credentials:
         self,
         token: str | None = None,
         token_file: str | os.PathLike[str] | None = None,
-        tls: str | os.PathLike[str] | None = None,
+        tls: TlsChoice = None,
     ) -> None:
         if token is None and token_file is None:
             token, token_file = os.environ.get(TOKEN) or None, os.environ.get(TOKEN_FILE) or None
         self._token = _token(token, token_file)
-        folder = tls or os.environ.get(TLS)
-        self.tls = Tls(folder) if folder else None
+        self.tls = _tls(os.environ.get(TLS, "") if tls is None else tls)
 
     def prove(self, sock: socket.socket, *, dialled: bool) -> Channel:
         secure = self.tls.secure if self.tls else None
@@ -36,6 +38,12 @@ class Credentials:
     def derive(self, purpose: str) -> bytes:
         """A secret that only those who have the token can work out."""
         return hmac.digest(self._token, f"derived for {purpose!a}".encode(), "sha256")
+
+
+def _tls(choice: bool | str | os.PathLike[str]) -> Tls | None:
+    if choice is False or choice == OFF:
+        return None
+    return Tls() if choice is True or not choice else FolderTls(choice)
 
 
 def _token(token: str | None, file: str | os.PathLike[str] | None) -> bytes:

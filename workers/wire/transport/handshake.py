@@ -3,6 +3,9 @@
 Each side sends a nonce and answers the other's with a keyed hash over both, so the token
 never crosses the wire and an answer is of no use on another connection. Nothing is parsed,
 let alone unpickled, until both have passed.
+
+Inside TLS, the hash also covers the listener's certificate. Someone in the middle would have to
+show another one, so the challenge vouches for a certificate that nobody has signed.
 """
 
 import hmac
@@ -31,8 +34,14 @@ class Refused(ConnectionError):
     """The peer is not ours, or has other credentials. Trying again will not help."""
 
 
+class HungUp(ConnectionResetError):
+    """The other process has closed the connection, or has ended. The network has not broken it."""
+
+
 class Channel:
     """A socket before it becomes a `Link`. It never reads ahead; all calls share one deadline."""
+
+    certificate = b""  # The listener's, if the challenge is to vouch for it.
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
@@ -50,7 +59,7 @@ class Channel:
         while len(data) < size:
             self._count_down()
             if not (more := self.socket.recv(size - len(data))):
-                raise ConnectionResetError("the other end hung up")
+                raise HungUp("the other end hung up")
             data += more
         return bytes(data)
 
@@ -80,8 +89,8 @@ def prove(
     theirs = channel.read(_NONCE_BYTES)
     # The role is hashed in, or a peer could hand our own answer back to us.
     role, their_role = (b"dial", b"hear") if dialled else (b"hear", b"dial")
-    proof = hmac.digest(token, role + theirs + mine, "sha256")
-    expected = hmac.digest(token, their_role + mine + theirs, "sha256")
+    proof = hmac.digest(token, role + theirs + mine + channel.certificate, "sha256")
+    expected = hmac.digest(token, their_role + mine + theirs + channel.certificate, "sha256")
     if dialled:
         channel.write(proof)
     has_passed = hmac.compare_digest(channel.read(_PROOF_BYTES), expected)
@@ -99,7 +108,7 @@ def _greet(channel: Channel, greeting: bytes) -> None:
     if theirs not in (_PLAIN, _SECURE):
         raise Refused("the other end does not speak the coordinator's protocol. Check the port.")
     which = "the other" if theirs == _SECURE else "this"
-    raise Refused(f"only {which} end uses TLS. Give both ends a TLS folder, or neither.")
+    raise Refused(f"only {which} end uses TLS. Turn it off at both ends, or at neither.")
 
 
 class Acceptor(Generic[T]):

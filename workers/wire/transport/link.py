@@ -2,6 +2,8 @@
 
 import os
 import socket
+import struct
+import sys
 from array import array
 from collections import deque
 from contextlib import suppress
@@ -15,6 +17,9 @@ _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * 16)  # A message has one block, so this
 _CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+# Of Linux's `tcp_info`: the resends and probes in a row that have had no answer, and the
+# milliseconds since data and since an acknowledgement last came.
+_TCP_INFO = struct.Struct("2xBB48xII")
 
 
 class LinkClosed(Exception):
@@ -72,6 +77,21 @@ class Link:
         except (OSError, BadFrame) as error:
             raise LinkClosed(str(error)) from error
         raise LinkClosed("the connection was closed")
+
+    def silence(self) -> float:
+        """For how many seconds the other machine has ignored this one's kernel.
+
+        That machine's kernel answers for a process that is busy or paused, and a slow link still
+        brings acknowledgements. So only a network that drops everything counts.
+        """
+        if self.is_local or sys.platform != "linux":
+            return 0.0
+        try:
+            info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        except OSError:  # It has been closed.
+            return 0.0
+        resends, probes, *milliseconds = _TCP_INFO.unpack(info)
+        return float(min(milliseconds) / 1000) if max(resends, probes) > 1 else 0.0
 
     def close(self) -> None:
         self.socket.close()

@@ -34,6 +34,9 @@ class ConnectionPair:
     def backlog_bytes(self) -> int:
         return self._bulk.link.backlog_bytes
 
+    def silence(self) -> float:
+        return max(self._control.link.silence(), self._bulk.link.silence())
+
     def send(self, message: Message) -> None:
         (self._bulk if isinstance(message, BULK) else self._control).send(message)
 

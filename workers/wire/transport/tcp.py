@@ -10,9 +10,12 @@ from workers.wire.transport import handshake
 from workers.wire.transport.credentials import Credentials
 
 SILENCE_SECONDS = 120.0  # The kernel ends a connection whose other machine is silent for this long.
+# TCP doubles its pauses between tries, and so notices late that a network is back. A dial ends
+# after the second try, and its caller dials afresh.
+CONNECT_SECONDS = 1.5
 
 _KEEPALIVE_IDLE = getattr(socket, "TCP_KEEPIDLE", 0x10)  # On macOS it has another name.
-_MAX_PROBES, _MAX_PROBE_INTERVAL = 10, 32767
+_MAX_PROBES, _MAX_PROBE_INTERVAL = 120, 32767
 
 
 class Unreachable(TimeoutError):
@@ -65,7 +68,7 @@ def listen(address: Address) -> socket.socket:
 
 def dial(address: Address, credentials: Credentials) -> handshake.Channel:
     try:
-        sock = socket.create_connection(address, handshake.SECONDS)
+        sock = socket.create_connection(address, CONNECT_SECONDS)
     except TimeoutError:
         raise Unreachable("timed out") from None
     try:

@@ -7,8 +7,10 @@ thread can send while another waits to receive, and no data hides where a select
 import os
 import socket
 import ssl
+import tempfile
 import threading
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from workers.wire.protocol.base import Message
@@ -21,25 +23,44 @@ _SLICE_BYTES = 256 * 1024  # This much is encrypted, or read, at a time.
 
 
 class Tls:
+    """Encrypts with a throwaway certificate, for which the token's challenge then vouches."""
+
+    folder: Path | None = None
+
+    def __init__(self) -> None:
+        self._dialling = _new_context(ssl.PROTOCOL_TLS_CLIENT, ssl.CERT_NONE)
+        self._hearing = _new_context(ssl.PROTOCOL_TLS_SERVER, ssl.CERT_NONE)
+        password = os.urandom(32).hex()
+        self._certificate, pem = _throwaway(password)
+        with tempfile.NamedTemporaryFile() as file:  # `ssl` reads a key only from a file.
+            Path(file.name).write_bytes(pem)
+            self._hearing.load_cert_chain(file.name, password=password)
+
+    def secure(self, channel: Channel, dialled: bool) -> Channel:
+        cipher = _Cipher(self._dialling if dialled else self._hearing, dialled)
+        secured = _TlsChannel(channel, cipher)
+        if self.folder is None:
+            seen = cipher.session.getpeercert(binary_form=True) if dialled else self._certificate
+            secured.certificate = seen or b""
+        return secured
+
+
+class FolderTls(Tls):
     """A folder laid out like a Kubernetes TLS Secret: `tls.crt`, `tls.key` and maybe `ca.crt`.
 
     Both ends show a certificate that `ca.crt` has signed; without that file, `tls.crt` itself.
     Names are not compared, since servers come and go at addresses that nobody knows beforehand.
     """
 
+    folder: Path
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser().absolute()
         self._dialling = self._context(ssl.PROTOCOL_TLS_CLIENT)
         self._hearing = self._context(ssl.PROTOCOL_TLS_SERVER)
-        self._hearing.num_tickets = 0
-
-    def secure(self, channel: Channel, dialled: bool) -> Channel:
-        return _TlsChannel(channel, _Cipher(self._dialling if dialled else self._hearing, dialled))
 
     def _context(self, protocol: int) -> ssl.SSLContext:
-        context = ssl.SSLContext(protocol)
-        context.minimum_version = ssl.TLSVersion.TLSv1_3
-        context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+        context = _new_context(protocol, ssl.CERT_REQUIRED)
         certificate, authority = self.folder / "tls.crt", self.folder / "ca.crt"
         try:
             # With no password given, OpenSSL would ask for one on the terminal.
@@ -52,6 +73,40 @@ class Tls:
                 "is self-signed, all in PEM form."
             ) from None
         return context
+
+
+def _new_context(protocol: int, verify_mode: ssl.VerifyMode) -> ssl.SSLContext:
+    context = ssl.SSLContext(protocol)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname, context.verify_mode = False, verify_mode
+    if protocol == ssl.PROTOCOL_TLS_SERVER:
+        context.num_tickets = 0
+    return context
+
+
+def _throwaway(password: str) -> tuple[bytes, bytes]:
+    """A new certificate as its peers will see it, and a PEM file with it and its key."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+    key, now = Ed25519PrivateKey.generate(), datetime.now(UTC)
+    name = x509.Name.from_rfc4514_string("CN=coordinator")
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .issuer_name(name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now)
+        .not_valid_after(now + timedelta(days=1))  # Nobody looks at the dates.
+        .sign(key, None)
+    )
+    pem = serialization.Encoding.PEM
+    locked = serialization.BestAvailableEncryption(password.encode())
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, locked)
+    der = certificate.public_bytes(serialization.Encoding.DER)
+    return der, certificate.public_bytes(pem) + private
 
 
 class _Cipher:
@@ -140,4 +195,7 @@ def _refusal(error: ssl.SSLError) -> Refused:
         problem = f"the other end's certificate is not accepted ({error.verify_message})"
     else:
         problem = f"TLS failed, most likely over this end's certificate ({error.reason})"
-    return Refused(f"{problem}. Both ends need an unexpired one, signed by the other's ca.crt.")
+    return Refused(
+        f"{problem}. If one end has a TLS folder, both need an unexpired certificate that the "
+        "other's ca.crt has signed."
+    )

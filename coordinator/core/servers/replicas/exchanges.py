@@ -72,9 +72,6 @@ class Exchanges:
 
     def advance(self, exchange: Reduction) -> Reply | None:
         """The reply to `PrepareStep`, once there is one. It is empty if ranks are missing."""
-        for replica, pending in exchange.members.items():
-            if not replica.is_gone and pending.reply and pending.reply.unreachable:
-                self._separate(replica, pending.reply)
         if not self._members.has_ready:
             return None
         holders = self._held.get(exchange.round, {})
@@ -83,9 +80,6 @@ class Exchanges:
         if not (exchange.members and all(map(self._can_take_part, exchange.members))):
             self._start(exchange)
         replies = [each.reply for each in exchange.members.values()]
-        if any(each and each.unreachable for each in replies):
-            self._start(exchange)
-            return self.advance(exchange)
         # A member that has failed offers no total, so the others would wait for ever.
         failed = next((each for each in replies if each and each.failure), None)
         self._servers.awaited.append({each for each in exchange.members.values() if not each.reply})
@@ -113,16 +107,6 @@ class Exchanges:
             for place, each in enumerate(roster):
                 self._servers.send(each.server, Roster(0, version, addresses, shares, place))
         return roster
-
-    def _separate(self, replica: Replica, reply: Reply) -> None:
-        """Two replicas cannot reach each other, though we reach both. The younger one goes."""
-        pair = [
-            each
-            for each in self._members.all
-            if each is replica or (each.is_reachable and each.address == reply.unreachable)
-        ]
-        if len(pair) == 2:
-            self._members.fail(min(reversed(pair), key=lambda each: each.is_current), reply)
 
 
 def shares_of(are_spare: list[bool]) -> list[float]:

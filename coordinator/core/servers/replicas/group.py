@@ -10,16 +10,17 @@ from functools import partial
 from logging import WARNING
 
 from coordinator.core.effects import Pending
-from coordinator.core.records import Worker
+from coordinator.core.records import Host, Worker
 from coordinator.core.scheduler import Scheduler
 from coordinator.core.servers.directory import Directory
 from coordinator.core.servers.replicas.exchanges import Exchanges, Reduction
 from coordinator.core.servers.replicas.jobs import Jobs, Loading
 from coordinator.core.servers.replicas.log import Log
 from coordinator.core.servers.replicas.members import Members, Replica, machine_of
+from coordinator.core.servers.replicas.outages import Outages
 from coordinator.core.servers.replicas.routes import Routes
 from coordinator.core.servers.replicas.suspicions import Suspicions
-from coordinator.core.servers.requests import Servers
+from coordinator.core.servers.requests import Server, Servers
 from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
 from coordinator.core.timers import NO_TIMER
@@ -53,6 +54,7 @@ class Replicas:
         self.exchanges = Exchanges(servers, self.members)
         self.jobs = Jobs(servers, self.members)
         self.suspicions = Suspicions(scheduler, settings, servers, staffing)
+        self.outages = Outages(scheduler, settings, self.members)
         self.objects: set[int] = set()
         self.is_in_use = False
         self._log = Log(scheduler, servers, self.members, directory)
@@ -100,7 +102,14 @@ class Replicas:
     def awaits_replica(self, worker: Worker) -> bool:
         """Whether its machine is catching up, so that weights and gradients would cross links."""
         seat = self.members.seats.get(machine_of(worker.host))
-        return seat is not None and not (seat.is_barred or self._routes.has_own(worker))
+        if seat is None or seat.is_barred or seat.is_cut_off:
+            return False
+        return not self._routes.has_own(worker)
+
+    def is_worth_keeping(self, server: Server) -> bool:
+        """Whether a server that is out of reach is a replica that could still carry on alone."""
+        replica = self.members.by_server.get(server.id)
+        return bool(self.objects) and replica is not None and replica.is_current
 
     # Requests
 
@@ -130,6 +139,9 @@ class Replicas:
     def welcome(self, worker: Worker) -> None:
         self._routes.tell(worker, self._log.last)
 
+    def reroute(self, host: Host) -> None:
+        self._routes.review(host, self._log.last)
+
     def close(self) -> None:
         self.is_in_use = False
         self._fail_all("the replicas were closed with the coordinator.")
@@ -150,6 +162,7 @@ class Replicas:
                     self._effects.answer(pending, reply)
             self._take_turns()
             self.exchanges.review()
+            self.outages.review()
             self._routes.update(self.counted, self._log.last)
             self._wait_for_host(bool(self._queue) and not members.all)
 
@@ -294,13 +307,15 @@ class Replicas:
         Its host may be well, so nothing else would notice. If all are silent, a method is slow.
         """
         self._timers.after(self._settings.heartbeat_timeout, self._call_roll)
-        number, limit = self._servers.ping_replicas(), self._settings.server_timeout
-        self._timers.after(limit, partial(self._check_roll, number))
+        number = self._servers.ping(each.server for each in self.members.all)
+        check = partial(self._check_roll, number, self._timers.now)
+        self._timers.after(self._settings.server_timeout, check)
 
-    def _check_roll(self, number: int) -> None:
+    def _check_roll(self, number: int, called_at: float) -> None:
         answered = [each for each in self.members.ready if each.server.confirmed >= number]
         for replica in self.members.admitted if answered else ():
-            if replica.copy is None and replica.server.confirmed < number:
+            could_answer = not replica.host.is_suspected and replica.host.trusted_at <= called_at
+            if could_answer and replica.copy is None and replica.server.confirmed < number:
                 limit = self._settings.server_timeout
                 cause = f"did not answer within `server_timeout` ({limit:g} s)"
                 self.members.replace(replica, cause, is_its_fault=True)

@@ -41,6 +41,7 @@ class ReplicaSeat:
     dissents: int = 0
     backoff: Timer = NO_TIMER
     is_barred: bool = False
+    is_cut_off: bool = False  # It stays empty while its machine cannot reach another replica.
     env: dict[str, str] = field(default_factory=dict)
 
 
@@ -146,7 +147,7 @@ class Members:
                 )
             else:
                 continue
-            replica.admitted_at = last_entry
+            replica.admitted_at, replica.server.is_admitted = last_entry, True
 
     def let_go_of_leaving(self) -> None:
         """A host that has had notice can end once its replica has, if that is not needed."""
@@ -174,7 +175,7 @@ class Members:
         for replica in self.all:
             self.replace(replica, "had not caught up when the last current replica was lost")
         for seat in self.seats.values():
-            seat.is_barred, seat.failures = False, 0
+            seat.is_barred, seat.is_cut_off, seat.failures = False, False, 0
 
     def _catch_up(self, replica: Replica) -> None:
         while replica.lags and not replica.is_gone and (reply := replica.lags[0].pending.reply):
@@ -221,7 +222,7 @@ class Members:
             if machine not in self.seats:
                 self.seats[machine] = ReplicaSeat(next(self._indexes))
             seat = self.seats[machine]
-            if not (seat.replica or seat.is_barred or seat.backoff.is_running):
+            if not (seat.replica or seat.is_barred or seat.is_cut_off or seat.backoff.is_running):
                 server = self._servers.start(host, seat.index, seat.env, is_replica=True)
                 seat.replica = self.by_server[server.id] = Replica(server, host, seat)
                 self.all.append(seat.replica)

@@ -1,13 +1,13 @@
 """Which replica each worker reads from and contributes to."""
 
 from coordinator.core.fleet import Fleet
-from coordinator.core.records import Worker
+from coordinator.core.records import Host, Worker
 from coordinator.core.servers.replicas.members import Replica, machine_of
 from workers.wire.protocol.worker import Address, UseReplica
 
 
 class Routes:
-    """A worker uses the replica on its own machine. Until that is current, it uses another."""
+    """A worker uses the replica on its own machine. Failing that, it uses one within reach."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -25,12 +25,19 @@ class Routes:
             for worker in self._fleet.workers.values():
                 self.tell(worker, version)
 
+    def review(self, host: Host, version: int) -> None:
+        """What the host can reach has changed."""
+        for worker in host.workers.values():
+            self.tell(worker, version)
+
     def tell(self, worker: Worker, version: int) -> None:
         if not (self._usable and worker.is_connected):
             return
         replica = self._by_machine.get(machine_of(worker.host))
         if replica is None:
-            staying = [each for each in self._usable if not each.host.is_leaving] or self._usable
+            cut_from = worker.host.cut_from
+            near = [each for each in self._usable if each.host not in cut_from] or self._usable
+            staying = [each for each in near if not each.host.is_leaving] or near
             replica = staying[worker.seat.index % len(staying)]
         if self._told.get(worker.id) is not replica:
             self._told[worker.id] = replica

@@ -45,6 +45,7 @@ class Suspicions:
         host.suspicion = self._timers.after(self._limit, partial(self._check, host))
         if host.is_suspected:
             host.is_suspected, self._servers.has_news = False, True
+            host.trusted_at = self._timers.now
             self._servers.may_be_misplaced = True
             self._effects.log("host_trusted", host=host.offer.host)
             for worker in host.workers.values():
@@ -53,7 +54,7 @@ class Suspicions:
     def _check(self, host: Host) -> None:
         if (deadline := host.last_heard + self._limit) > self._timers.now:
             host.suspicion = self._timers.at(deadline, partial(self._check, host))
-        elif host.id in self._staffing.hosts:
+        elif host.id in self._staffing.hosts or host.processes & self._servers.by_id.keys():
             host.is_suspected = self._servers.has_news = True
             self._effects.log("host_suspected", host=host.offer.host)
             self._fleet.suspects += host.workers.values()
