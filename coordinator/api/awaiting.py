@@ -213,9 +213,12 @@ class AsyncCoordinator(BaseCoordinator[Async]):
 
     async def aclose(self) -> None:
         """Cancel what is left and stop every process, even inside a cancelled scope."""
-        self._session.start_closing()
         with anyio.CancelScope(shield=True):
-            await self._closed.wait()
+            try:
+                await self._session.save_before_closing()
+            finally:
+                self._session.start_closing()
+                await self._closed.wait()
 
     def _start(self) -> None:
         self._closed = anyio.Event()

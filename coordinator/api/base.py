@@ -75,7 +75,7 @@ class BaseCoordinator(HasMode[M]):
             max_queued, max_queued_bytes: `schedule` waits while this much is waiting to start.
             grace: How long a cancelled closure has to stop before its worker is killed.
             heartbeat_timeout: How long a process may be frozen, or a host silent.
-            start_timeout: How long work may wait while no worker or server is ready.
+            start_timeout: How long work may wait while no worker, server or replica is ready.
             server_timeout: How long a server may take to confirm that it refuses the writes of
                 cancelled closures or a lost worker. Keep it above the longest hosted method.
             server_grace: How long a remote host keeps its servers after SIGTERM, for a last save.
@@ -84,9 +84,10 @@ class BaseCoordinator(HasMode[M]):
             preload: Modules to import once on each host, before workers are forked.
             env: Environment variables for the workers, or a function of the worker giving them.
             seed: Fixes `current().rng`, the seeds of dataset shards, and the global generators of
-                `random`, NumPy and PyTorch wherever your code runs on a worker or a server.
+                `random`, NumPy and PyTorch wherever your code runs on a worker or a server. By
+                default one is drawn, which seeds those generators only for training.
             threads_per_worker: The compute threads of each worker. By default a host's cores are
-                shared among its workers, so the last bits of results follow their number.
+                shared among its workers, and a run keeps the share with which it first trains.
             threads_per_server: The same for servers. By default they run your methods and
                 optimizers on as many as a worker has, and add up tensors on the host's spare cores.
             gpus_per_worker: How many of its host's GPUs each worker sees. With a fraction,
@@ -124,6 +125,9 @@ class BaseCoordinator(HasMode[M]):
             # Threads would seed the script's own generators, which must be left alone.
             is_seeded=seed is not None,
             seeds_globals=seed is not None and not hosts.is_in_process,
+            seeds_steps=not hosts.is_in_process,
+            threads_per_worker=arguments.threads("threads_per_worker", threads_per_worker),
+            threads_per_server=arguments.threads("threads_per_server", threads_per_server),
             async_backend=async_backend or self._native_backend(),
             is_one_machine=hosts.is_one_machine,
             is_traced=trace is not None,
@@ -136,10 +140,10 @@ class BaseCoordinator(HasMode[M]):
             workers or 0,
             gpus,
             checks.seconds("server_grace", server_grace),
-            arguments.threads("threads_per_worker", threads_per_worker),
+            settings.threads_per_worker,
             arguments.packed("server_setup", server_setup),
             describe_this_process(hosts.is_one_machine),
-            threads_per_server=arguments.threads("threads_per_server", threads_per_server),
+            threads_per_server=settings.threads_per_server,
         )
         with ExitStack() as opened:
             views = open_views(opened, progress, trace, metrics, top)

@@ -269,9 +269,17 @@ class Coordinator(BaseCoordinator[Sync]):
         runtime = self._session.runtime
         if runtime.is_forked:
             return
-        self._session.start_closing()
         if threading.current_thread() is self._thread:
+            self._session.start_closing()
             return
+        try:
+            drive(self._session.save_before_closing())
+        finally:
+            self._stop()
+
+    def _stop(self) -> None:
+        runtime = self._session.runtime
+        self._session.start_closing()
         try:
             self._closed.wait()
         except KeyboardInterrupt:

@@ -1,6 +1,7 @@
 """One open coordinator's parts: how they are put together, started and closed."""
 
 import inspect
+import sys
 import warnings
 import weakref
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from coordinator.scheduling.packing import Packer
 from coordinator.state.calls import ServerCalls
 from coordinator.state.handles import Shared
 from coordinator.state.hosting import Hosting
-from coordinator.state.names import Names
+from coordinator.state.names import SHARED, Entry, Names
 from coordinator.state.resources import WorkerResources
 from workers.common.errors import CoordinatorError
 
@@ -135,7 +136,13 @@ class Session:
         return folder.keeping(opened.keep)
 
     async def share(self, value: Any) -> Shared[Any, Any]:
-        shared: Shared[Any, Any] = Shared(self.resources)
+        async def build(entry: Entry | None) -> Shared[Any, Any]:
+            return Shared(self.resources, entry, self.names.is_in_body)
+
+        is_passing = self._is_in_body()
+        shared = await (
+            build(None) if is_passing else self.names.create(SHARED, None, SHARED, build)
+        )
         if inspect.isawaitable(setting := shared.set(value)):
             await setting
         return shared
@@ -161,6 +168,14 @@ class Session:
             await self.finish_saves()
         except CoordinatorError as error:
             warnings.warn(f"a save in the background failed: {error}", RuntimeWarning, stacklevel=1)
+
+    async def save_before_closing(self) -> None:
+        """An exception that is on its way may have left the state unfit to resume from."""
+        if self._can_save() and sys.exception() is None and not self.runtime.has_script_failed:
+            try:
+                await self.checkpointer.write_last()
+            except (CoordinatorError, RuntimeError) as error:  # At exit, a thread may not start.
+                warnings.warn(f"the loop's last save failed: {error}", RuntimeWarning, stacklevel=1)
 
     def note_ending(self, error: BaseException | None) -> None:
         """Record whether the script failed. `error` is what ended its `with` block, if any."""

@@ -34,7 +34,7 @@ async def digests_of(names: Names, calls: ServerCalls) -> dict[str, list[int]]:
 def risks_of(plan: StepPlan | None, is_seeded: bool, has_fixed_threads: bool) -> list[str]:
     risks = {
         "The coordinator has no `seed=`, so each run draws other random numbers.": not is_seeded,
-        "`threads_per_worker` is not set, so it follows the workers.": not has_fixed_threads,
+        "`threads_per_worker` is not set, so each run takes its own share.": not has_fixed_threads,
         "With `max_staleness`, timing decides which weights are read.": plan and plan.max_staleness,
         "With `skip` and a `timeout`, a freeze can have a micro-batch skipped.": plan
         and plan.skip

@@ -14,10 +14,6 @@ from workers.common.errors import CheckpointError, CoordinatorError, ServerLost
 
 MAX_SERVER_LOSSES = 3  # This many with no newer checkpoint between them end the loop.
 
-_SHARED = (
-    "a shared value was set in a loop of steps, but checkpoints do not hold shared values. If the "
-    "script is run again, it resumes with the first value. Keep it in `c.variable` or `c.host`."
-)
 _BELOW_FLOOR = (
     "The loop has not gone back, since no checkpoint in {} has all that the script did before the "
     "loop. Restore one, do that again, and start another loop."
@@ -42,7 +38,6 @@ class AutomaticSaves:
         self._floor: int | None = (
             None  # With None, the loop is resuming and any checkpoint will do.
         )
-        self._shared_updates = self._core.shared_updates
         self._losses = 0
         self._recovered_to = -1
 
@@ -58,7 +53,7 @@ class AutomaticSaves:
             self._checkpointer.count_edits()
             await self._closures.join()
         finally:
-            self._floor, self._shared_updates = core.edits, core.shared_updates
+            self._floor = core.edits
         await self._checkpointer.wait_for_save()
         if await self._should_resume():
             self._floor = None
@@ -74,9 +69,6 @@ class AutomaticSaves:
 
     async def after_body(self) -> None:
         core, newest = self._core, self._checkpointer.newest(self._folder)
-        if core.shared_updates != self._shared_updates:
-            self._shared_updates = core.shared_updates
-            self._waits.call(core.warn, _SHARED)
         if self._job is not None and isinstance(self._job.error, Overtaken):
             self._floor = self._job = None
             await self._restore()
@@ -137,6 +129,8 @@ class AutomaticSaves:
     async def _should_resume(self) -> bool:
         if not (self._core.has_stepped or self._folder.is_known):
             return True
+        if self._checkpointer.was_saved_by_later_loop(self._folder):
+            return True  # The script has run its code between the loops again since then.
         if (found := await self._waits.offload(self._folder.newest_unknown)) is None:
             return False
         if found.step < (step := self._core.global_step):
@@ -169,7 +163,6 @@ class AutomaticSaves:
             return False
         self._saved_at, self._floor = self._waits.mode.now(), self._core.edits
         self._waits.call(self._core.note_fallback, self._core.loop)
-        self._shared_updates = self._core.shared_updates
         return True
 
     async def _save(self, *, is_last: bool = False) -> SaveJob:

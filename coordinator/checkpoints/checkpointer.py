@@ -13,7 +13,7 @@ from coordinator.logs import log
 from coordinator.scheduling.closures import Closures
 from coordinator.scheduling.turns import in_turn
 from coordinator.state.calls import result_of
-from coordinator.state.names import Entry, Names
+from coordinator.state.names import SHARED, Entry, Names
 from workers.common.errors import CheckpointError
 
 SAVE_TRIES = 10  # A save starts over only if it loses all of its replicas.
@@ -46,10 +46,12 @@ class Checkpointer:
         self._latest: SaveJob | None = None  # One that is not in `_saved` yet, or has failed.
         self._saved: dict[str, Saved] = {}  # The keys are the folders' locations.
         self._kept: SaveJob | None = None
+        # For each folder, the loop that had saved the checkpoint from which a loop has resumed.
+        self._resumed_loops: dict[str, int] = {}
 
     def saved_handles(self) -> set[int]:
         with self._names.live() as entries:
-            return {entry.handle or 0 for entry in entries}
+            return {entry.handle or 0 for entry in entries if entry.kind != SHARED}
 
     def newest(self, folder: Folder) -> Saved | None:
         """What a restore from the folder would bring, once a save that is under way has ended."""
@@ -57,6 +59,10 @@ class Checkpointer:
         if job and job.moment and job.error is None and job.folder.location == folder.location:
             return Saved(job.moment, job.meta)
         return self._saved.get(folder.location)
+
+    def was_saved_by_later_loop(self, folder: Folder) -> bool:
+        """Whether an earlier loop has resumed from a checkpoint of this loop, or of a later one."""
+        return self._resumed_loops.get(folder.location, 0) >= self._core.loop
 
     def have_states_changed(self) -> bool:
         """Look at the script's states, for a save to hold. If this is true, tell the core."""
@@ -116,6 +122,17 @@ class Checkpointer:
             self._kept = None
             await self.result(await in_turn(self._waits, partial(self._begin_save, lambda _: job)))
 
+    async def write_last(self) -> None:
+        """The coordinator is about to close. Finish the saves of a loop that has been left."""
+        waits, core = self._waits, self._core
+        is_quiet = waits.call(core.is_done)  # By now the loop has tried to capture its moment.
+        if self._kept is not None and (self._kept.moment or is_quiet) and not core.needs_restore:
+            await self._closures.cancel_all()
+            waits.call(core.report_error, core.errors_reported)
+            await self.write_kept()
+        elif self._latest is not None and self._latest.is_automatic:
+            await self.wait_for_save()
+
     async def result(self, job: SaveJob, timeout: float | None = None) -> Checkpoint:
         if not await self._waits.until(lambda: job.is_done, job, timeout=timeout):
             raise TimeoutError(f"the save did not finish within {timeout:g} s; it goes on")
@@ -149,7 +166,7 @@ class Checkpointer:
         *,
         is_rollback: bool = False,
     ) -> Checkpoint | None:
-        """With `is_rollback`, shared values too become what they were at this run's save."""
+        """With `is_rollback`, even the shared values that it lacks become what they were."""
         return await in_turn(self._waits, partial(self._restore, folder, number, only, is_rollback))
 
     def _meta_of_step(self, folder: Folder) -> dict[str, Any]:
@@ -198,6 +215,7 @@ class Checkpointer:
     def _hand_over(self, job: SaveJob, turn: object) -> bool:
         if has_begun := job.begin(turn):
             self._latest = job
+            self._resumed_loops.pop(job.folder.location, None)
             self._unheard += [] if job.is_automatic else [job]
         return has_begun
 
@@ -221,9 +239,7 @@ class Checkpointer:
             return checkpoint
         self._drop_kept(folder)
         folder.note_restore(has_gone_back=number is not None)
-        if (before := self._saved.pop(folder.location, None)) is not None and is_rollback:
-            for handle, version in waits.call(core.put_back_shared, before.moment).items():
-                await waits.until(partial(core.is_shared, handle, version), Topic.FLEET)
+        self._saved.pop(folder.location, None)
         if number is None:
             self._saved[folder.location] = Saved(waits.call(core.capture), checkpoint.meta)
         return checkpoint
@@ -255,5 +271,24 @@ class Checkpointer:
         await waits.replies(committing)
         for pending in committing:
             result_of(pending)
+        before = self._saved.get(folder.location) if is_rollback else None
+        await self._put_back_shared(entries, job, before)
+        if is_rollback:
+            is_ahead = moment.loop > self._core.loop and moment.finished >= self._core.loop
+            self._resumed_loops[folder.location] = moment.loop if is_ahead else 0
         log.info("checkpoint_restored", path=checkpoint.path, step=checkpoint.step)
         return checkpoint
+
+    async def _put_back_shared(
+        self, entries: list[Entry], job: RestoreJob, before: Saved | None
+    ) -> None:
+        """The checkpoint has those that a body had set. Only this run's own save knows the rest."""
+        values = dict(before.moment.shared) if before else {}
+        for entry in [each for each in entries if each.kind == SHARED]:
+            if entry in job.shared:
+                values[entry.handle or 0] = entry.shared = job.shared[entry]
+            elif entry.handle in values:
+                entry.shared = None
+        waits, core = self._waits, self._core
+        for handle, version in waits.call(core.put_back_shared, values).items():
+            await waits.until(partial(core.is_shared, handle, version), Topic.FLEET)

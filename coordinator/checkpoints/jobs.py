@@ -18,9 +18,10 @@ from coordinator.core import Moment, Pending
 from coordinator.logs import log
 from coordinator.runtime.loop import Runtime
 from coordinator.runtime.waiting import Waits
-from coordinator.state.names import Entry
-from coordinator.state.script import Loaded, Values
+from coordinator.state.names import SHARED, Entry
+from coordinator.state.script import Loaded, Values, files_of_shared, read_shared
 from workers.common.errors import CheckpointError, ServerLost
+from workers.wire.protocol.base import Payload
 from workers.wire.protocol.server import Capture
 
 _numbers = itertools.count()
@@ -71,8 +72,10 @@ class SaveJob(Job):
         folder: Folder,
         entries: Sequence[Entry],
     ) -> None:
+        entries = [each for each in entries if each.kind != SHARED or each.shared is not None]
         super().__init__(runtime, folder, entries)
         self.meta = meta
+        self._shared = {each: each.shared for each in entries if each.shared is not None}
         self.is_automatic = is_automatic
         self._label = label
         self._in_background = in_background
@@ -131,7 +134,6 @@ class SaveJob(Job):
             self._runtime.call(self._core.release_hold, self, keeps_turn=True)  # Training goes on.
             self.is_captured = True
             self._runtime.notify(self)
-            counts = {"finished": moment.finished, "closures": moment.closures}
             self.checkpoint = self.folder.save(
                 found,
                 self.meta,
@@ -139,7 +141,10 @@ class SaveJob(Job):
                 moment.seed,
                 self.is_automatic,
                 label=self._label,
-                **counts,
+                finished=moment.finished,
+                closures=moment.closures,
+                loop=moment.loop,
+                threads=moment.threads,
             )
         except ServerLost:
             if self._runtime.call(self._core.fail_over, self.number):
@@ -154,6 +159,8 @@ class SaveJob(Job):
             return parts.dataset_part(entry, moment.positions[entry.handle])
         if entry in self._states:
             return Part(entry.kind, parts.info_of(entry), self._states[entry])
+        if entry in self._shared:
+            return Part(entry.kind, parts.info_of(entry), files_of_shared(self._shared[entry]))
         files = {}
         for index, (remote, _) in enumerate(entry.parts):
             with explained(entry, "saved"):
@@ -173,11 +180,15 @@ class RestoreJob(Job):
     def __init__(self, runtime: Runtime, folder: Folder, entries: Sequence[Entry]) -> None:
         super().__init__(runtime, folder, entries)
         self._states: dict[Values, Loaded] = {}
+        self._arguments: dict[Entry, dict[str, str]] = {}
+        self.shared: dict[Entry, Payload] = {}
 
     def commit(self, resumed: int | None, moment: Moment, is_rollback: bool) -> list[Pending]:
         """This runs on the loop, so that a Ctrl-C cannot leave the states behind the rest."""
         for values, loaded in self._states.items():
             values.replace(loaded)
+        for entry, arguments in self._arguments.items():
+            entry.first_arguments = arguments
         return self._core.restore(resumed, moment, self.number, self.objects, is_rollback)
 
     def stage(self, number: int | None, is_whole: bool) -> None:
@@ -194,23 +205,27 @@ class RestoreJob(Job):
             self._core.end_job, self.number, self.objects
         )  # A damaged one may have begun.
         positions, proof, self._states = {}, directory.proof(), {}
+        self.shared = {}
         for entry in self._entries:
             if self.is_abandoned:
                 break
             if entry.parts:
                 self._stage_entry(entry, directory, manifest.parts[entry.name], proof)
-            elif entry.values and entry.name in manifest.parts:
+                self._arguments[entry] = manifest.parts[entry.name].info.get("arguments", {})
+            elif entry.kind != "dataset" and entry.name in manifest.parts:
                 stored = manifest.parts[entry.name].files
                 files = {role: bytes(directory.read_file(each)) for role, each in stored.items()}
                 with explained(entry, "restored"):
-                    self._states[entry.values] = entry.values.read(files)
+                    if entry.values:
+                        self._states[entry.values] = entry.values.read(files)
+                    else:
+                        self.shared[entry] = read_shared(files)
             elif entry.name in manifest.parts:
                 positions[entry.handle or 0] = parts.dataset_positions(
                     directory, manifest.parts[entry.name]
                 )
-        return Moment(
-            manifest.step, manifest.seed, positions, [], manifest.finished, manifest.closures
-        )
+        counts = manifest.finished, manifest.closures, manifest.loop
+        return Moment(manifest.step, manifest.seed, positions, [], *counts, manifest.threads)
 
     def _stage_entry(
         self, entry: Entry, directory: Directory, part: StoredPart, proof: str

@@ -91,6 +91,8 @@ class Manifest(msgspec.Struct, frozen=True):
     label: str | None = None  # Formats 1 and 2 have none of these three.
     finished: int = 0
     closures: int = 0
+    loop: int = 0  # These two are optional in format 3.
+    threads: dict[str, int] = {}
 
     @property
     def files(self) -> list[StoredFile]:

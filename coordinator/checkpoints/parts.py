@@ -8,7 +8,7 @@ import msgspec
 
 from coordinator.checkpoints.directory import Directory
 from coordinator.checkpoints.manifest import Manifest, Part, StoredPart
-from coordinator.state.names import Entry
+from coordinator.state.names import SHARED, Entry
 from workers.common.errors import CheckpointError
 from workers.common.remote.methods import SavedShard
 from workers.common.remote.variable import row_bounds
@@ -28,7 +28,9 @@ def prefix(kind: str, shards: int, index: int) -> str:
 
 
 def info_of(entry: Entry) -> dict[str, Any]:
-    return entry.info | ({"from_body": True} if entry.is_from_body else {})
+    arguments = entry.arguments | entry.first_arguments
+    info = entry.info | ({"arguments": arguments} if arguments else {})
+    return info | ({"from_body": True} if entry.is_from_body else {})
 
 
 def dataset_part(entry: Entry, positions: dict[str, Any]) -> Part:
@@ -73,8 +75,11 @@ def check_fit(
     """
     parts = manifest.parts
     needed = {each.name for each in entries if each.parts or not (each.is_from_body and is_whole)}
+    needed -= {each.name for each in entries if each.kind == SHARED}
     problems, warnings = [f"it lacks {name!r}" for name in sorted(needed - parts.keys())], []
     for name in sorted(parts.keys() - {each.name for each in entries} if is_whole else ()):
+        if parts[name].kind == SHARED:
+            continue
         if not (info := parts[name].info).get("from_body"):
             problems.append(f"it has {name!r}, which this run lacks")
         elif any(info.get("positions", [True])):
@@ -89,6 +94,13 @@ def check_fit(
                 f"{entry.name!r} has {key} {stored.get(key)} there and {value} here"
                 for key, value in wanted.items()
                 if stored.get(key) != value and (key != "shards" or entry.kind == "dataset")
+            ]
+            warnings += [
+                f"{entry.name!r} in {path} was built with {key}={old}, and this script passes "
+                f"{key}={new}. If its saved state holds that setting, the old one is used. To "
+                "change it, call a method of the object after the restore."
+                for key, old in part.info.get("arguments", {}).items()
+                if (new := entry.arguments.get(key, old)) != old
             ]
     if problems:
         raise CheckpointError(

@@ -1,11 +1,14 @@
 """`coordinator worker` and `coordinator server`: this machine joins a run as a host."""
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
+
+from workers.common.machine.hashing import HASH_SEED, with_hash_seed
 
 _OPTIONS = [
     click.option(
@@ -100,6 +103,10 @@ def _serve(
     parent: int | None,
     **options: Any,
 ) -> None:
+    is_the_command = sys.argv[1:2] in (["worker"], ["server"])  # And not a call from a program.
+    if is_the_command and not os.environ.get(HASH_SEED):
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], with_hash_seed(os.environ))
+
     from coordinator.clusters.spec import Spec, find_spec
     from workers.common.machine import process_tree
     from workers.supervisor.remote import CannotServe, Host

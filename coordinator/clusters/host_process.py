@@ -8,6 +8,7 @@ import tempfile
 from contextlib import suppress
 
 from workers.common.machine import gpus
+from workers.common.machine.hashing import with_hash_seed
 from workers.wire.transport.credentials import TLS, TOKEN, TOKEN_FILE
 
 TAIL_BYTES = 2000
@@ -23,7 +24,7 @@ class HostProcess:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-m", "coordinator", *arguments, f"--parent={os.getpid()}"],
-            env=env | {TOKEN: token},
+            env=with_hash_seed(env) | {TOKEN: token},
             stderr=self._errors,
             process_group=0,  # Ctrl-C is for the user's process alone.
         )

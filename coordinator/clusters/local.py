@@ -14,6 +14,7 @@ from coordinator.clusters.base import HostProvider
 from coordinator.runtime.loop import Runtime
 from workers.common.machine import gpus
 from workers.common.machine.cores import usable_cores
+from workers.common.machine.hashing import HASH_SEED, with_hash_seed
 from workers.supervisor.local import CLEAN_UP
 from workers.wire.transport.link import Link
 
@@ -70,9 +71,11 @@ class LocalHost(HostProvider):
         self._link = Link(ours)
         arguments = [theirs.fileno(), os.getpid(), self._scratch, *sys.path]
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # noqa: SLF001
+        chosen = {name: value for name, value in self._env.items() if name == HASH_SEED}
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, *flags, "-P", "-c", _PROGRAM, *map(str, arguments)],
+                env=with_hash_seed({**os.environ, **chosen}),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the user's process alone.

@@ -9,6 +9,7 @@ from coordinator.core.fleet import Fleet
 from coordinator.core.queue import ClosureQueue
 from coordinator.core.records import Worker
 from coordinator.core.settings import Settings
+from coordinator.core.threads import Threads
 from workers.wire.protocol.base import Payload
 from workers.wire.protocol.supervisor import EVERY_INDEX, Recall
 from workers.wire.protocol.worker import Deliver, RunBatch
@@ -23,6 +24,7 @@ class Batches:
         self._effects = effects
         self._settings = settings
         self.seed = settings.seed
+        self.threads = Threads(settings)
         self._queue = queue
         self._fleet = fleet
 
@@ -47,6 +49,9 @@ class Batches:
         )
         if first.seed or closures[-1].seed:
             message.seeds = {each.number: each.seed for each in closures if each.seed}
+        is_training = bool(message.seeds) or first.placement.only_contributes
+        message.is_seeded = is_training and self._settings.seeds_steps
+        message.threads = self.threads.for_worker(worker.host, self._fleet.planned)
         self._effects.send(worker.id, message)
         if self._effects.wants_detail():
             for each in closures:

@@ -78,6 +78,10 @@ class Placement(Protocol):
         """Whether a closure that has begun may be run again."""
 
     @property
+    def runs_alone(self) -> bool:
+        """Whether an attempt that has raised can be made again with nobody else's help."""
+
+    @property
     def only_contributes(self) -> bool:
         """Whether an attempt changes nothing by itself, so that a lost one need not be fenced."""
 
@@ -141,6 +145,7 @@ class Closure(Struct, gc=False, eq=False):
     crashes: int = 0  # Lost workers that count against `retries`.
     excused: int = 0  # Lost workers that do not.
     hosts_lost: int = 0
+    device_errors: int = 0
     records: int = 0  # How many it has taken from its datasets.
     has_written: bool = False  # It is kept only for a closure that takes a dataset.
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from coordinator.core.closure import Closure, Dispatch
+from coordinator.core.devices import Devices
 from coordinator.core.effects import Topic
 from coordinator.core.records import Worker
 from coordinator.core.scheduler import Scheduler
@@ -27,7 +28,8 @@ MAX_REPORTS = 1024  # Beyond this many unread reports of one closure, the oldest
 class Dispatcher:
     """Follows each batch from its start to its end, and tells the placements what it learns."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, devices: Devices) -> None:
+        self._devices = devices
         self._effects, self._timers = scheduler.effects, scheduler.timers
         self._queue, self._backlog = scheduler.queue, scheduler.backlog
         self._fleet, self._batches = scheduler.fleet, scheduler.batches
@@ -54,14 +56,16 @@ class Dispatcher:
     def on_result(self, worker: Worker, result: BatchResult) -> None:
         if worker.closures:
             self._resize_batches(worker, result)
-            if worker.closures[0].placement.accepts(result):
+            if not self._runs_again(worker, result) and worker.closures[0].placement.accepts(
+                result
+            ):
                 self.take_values(worker, result.values)
                 if result.ending != Ending.NOT_STARTED:
                     self._on_ending(worker, result)
         self.take_back(worker, keep=0)
         worker.is_busy = False
         worker.timeout_timer.stop()
-        if result.is_poisoned:
+        if result.is_poisoned and not worker.is_benched:
             self._fleet.kill(worker, "was replaced because its CUDA context was poisoned")
         self._fleet.release(worker)
 
@@ -113,6 +117,18 @@ class Dispatcher:
             rest[0].placement.put_back(rest, was_lost=False)
         if not (worker.is_doomed or any(map(self._batches.must_stop, worker.closures))):
             worker.kill_timer.stop()
+
+    def _runs_again(self, worker: Worker, result: BatchResult) -> bool:
+        """If the device may be to blame for the batch's error, put that closure back."""
+        if not (result.is_device_error and result.failure):
+            return False
+        self.take_values(worker, result.values)
+        if not self._devices.excuses(worker, result.failure):
+            return False
+        self.take_back(worker, keep=1)
+        closure = worker.closures.pop()
+        closure.placement.put_back([closure], was_lost=True)
+        return True
 
     def _on_ending(self, worker: Worker, result: BatchResult) -> None:
         closure, failure = worker.closures.pop(0), result.failure

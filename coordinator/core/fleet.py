@@ -28,9 +28,15 @@ class Fleet:
         self.suspects: list[
             Worker
         ] = []  # Their hosts have come under suspicion since the last turn.
+        self.planned = 0  # How many workers there should be, as `Staffing` last found.
         self._effects = effects
         self._timers = timers
         self._settings = settings
+
+    @property
+    def usable(self) -> int:
+        """How many workers are not benched."""
+        return sum(not each.is_benched for each in self.workers.values())
 
     def connected(self, worker: Worker) -> None:
         settings, seat = self._settings, worker.seat
@@ -85,7 +91,7 @@ class Fleet:
             self.send(worker, Stop())
             worker.is_doomed = True
             self.kill_after(worker, self._settings.grace)
-        elif not (worker.preparing or worker.host.is_suspected):
+        elif not (worker.preparing or worker.is_benched or worker.host.is_suspected):
             self.idle[worker.id] = worker
 
     def retire(self, worker: Worker) -> None:

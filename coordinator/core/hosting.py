@@ -43,8 +43,8 @@ class Hosting(Queries):
     def note_edit(self) -> None:
         self._servers.edits += 1
 
-    def put_back_shared(self, moment: Moment) -> dict[int, int]:
-        return self._resources.put_back(moment.shared)
+    def put_back_shared(self, values: dict[int, Payload | None]) -> dict[int, int]:
+        return self._resources.put_back(values)
 
     def add_dataset(self, handle: int, shards: int, seed: int) -> None:
         self._datasets.add(handle, shards, seed)
@@ -117,8 +117,9 @@ class Hosting(Queries):
         # Only a loop of steps puts shared values back, and old ones may be large.
         shared = {} if self._steps is None else self._resources.shared_values()
         step, seed, positions = self.global_step, self._training.seed, self.positions()
-        counts = self._training.finished, self._training.closures, self.loop, self.edits
-        return Moment(step, seed, positions, self.ask_servers(asks), *counts, shared)
+        counts = self._training.finished, self._training.closures, self.loop
+        captures, threads = self.ask_servers(asks), self._batches.threads.save()
+        return Moment(step, seed, positions, captures, *counts, threads, self.edits, shared)
 
     def restore(
         self,
@@ -137,6 +138,8 @@ class Hosting(Queries):
         if checkpoint is not None:
             self._batches.resume_from(checkpoint)
             self._training.resume_from(moment, is_rollback)
+            self._batches.threads.load(moment.threads, self._staffing.hosts.values())
+            self._servers.ping(self._servers.by_id.values())  # It tells them their threads.
         by_server = self._directory.by_server(objects).items()
         return [self._router.ask(index, Commit(0, job, staged)) for index, staged in by_server]
 

@@ -124,10 +124,6 @@ class Queries:
         return self._servers.edits
 
     @property
-    def shared_updates(self) -> int:
-        return self._resources.updates
-
-    @property
     def lacks_hosts_for_servers(self) -> bool:
         return self._servers.lacks_hosts
 

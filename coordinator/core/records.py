@@ -42,6 +42,7 @@ class Host:
     is_set_aside: bool = False  # Workers fail to start there, so it is given no more.
     workers: dict[int, "Worker"] = field(default_factory=dict)
     ranks: LocalRanks = field(default_factory=LocalRanks)
+    suspect_ranks: set[int] = field(default_factory=set)  # Their devices have failed before.
     processes: set[int] = field(default_factory=set)  # Each stays until its last output has come.
     versions: dict[int, int] = field(default_factory=dict)  # Of the shared values that it has.
     lacks: set[int] = field(default_factory=set)  # Shared values that it needs before any worker.
@@ -90,6 +91,7 @@ class Worker:
     preparing: int = 1  # How many `Prepared` messages it still owes.
     was_ready: bool = False
     is_retiring: bool = False  # It finishes what it has, and is then told to stop.
+    is_benched: bool = False  # Its device is in doubt, so it is given no work.
     is_doomed: bool = False  # It has been told to stop, or is being killed.
     outstayed_grace: bool = False
     is_excused: bool = False  # It is being killed for its machine's fault, and not its closure's.
@@ -108,7 +110,13 @@ class Worker:
     def state(self) -> str:
         if self.is_retiring or self.is_doomed:
             return "stopping"
+        if self.is_benched:
+            return "set aside"
         return "busy" if self.is_busy else "starting" if self.preparing else "idle"
+
+    @property
+    def takes_work(self) -> bool:
+        return not (self.is_retiring or self.is_doomed or self.is_benched or self.host.is_suspected)
 
     def describe(self) -> dict[str, Any]:
         return {"worker": self.seat.index, "pid": self.pid, "host": self.host.offer.host}

@@ -22,7 +22,6 @@ class Resources:
         self._servers = servers
         self._installs: dict[int, Install] = {}  # They are in order, as one may use an earlier one.
         self._shared: dict[int, ShareValue] = {}
-        self.updates = 0  # How often a shared value has been replaced.
 
     def install(self, install: Install) -> None:
         self._installs[install.handle] = install
@@ -32,7 +31,6 @@ class Resources:
         """Give every host a new version of a shared value, and return the version's number."""
         version = self._shared[handle].version + 1 if handle in self._shared else 0
         self._shared[handle] = ShareValue(handle, version, value)
-        self.updates += version > 0
         for host in self._staffing.hosts:
             self._effects.send(host, self._shared[handle])
         return version

@@ -23,6 +23,9 @@ class Settings:
     seed: int = 0
     is_seeded: bool = False  # Whether the user has given the seed.
     seeds_globals: bool = False  # Whether `random` and its like follow the seed.
+    seeds_steps: bool = False  # Whether they do in a loop of steps, even if we have drawn the seed.
+    threads_per_worker: int | None = None
+    threads_per_server: int | None = None
     async_backend: str = "asyncio"
     is_one_machine: bool = False
     is_traced: bool = False

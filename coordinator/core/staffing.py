@@ -138,7 +138,7 @@ class Staffing:
     def fill(self) -> None:
         if not self._needs_filling:
             return
-        size = self.size
+        self._fleet.planned = size = self.size
         for index in range(len(self._seats), size):
             self._seats.append(Seat(index))
             self._vacant.push(index)

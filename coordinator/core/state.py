@@ -8,6 +8,7 @@ from coordinator.core.barriers import Barriers
 from coordinator.core.batches import Batches
 from coordinator.core.closure import CANCELLED, Closure
 from coordinator.core.datasets import Datasets
+from coordinator.core.devices import Devices
 from coordinator.core.dispatch import Dispatcher
 from coordinator.core.effects import Effects, Pending
 from coordinator.core.fleet import Fleet
@@ -70,7 +71,8 @@ class CoordinatorState(Hosting):
         self._router = router = Router(servers, self._replicas)
         self._moves = Moves(effects, servers, self._directory)
         self._resources = Resources(effects, fleet, staffing, servers)
-        self._dispatcher = dispatcher = Dispatcher(scheduler)
+        self._devices = Devices(scheduler)
+        self._dispatcher = dispatcher = Dispatcher(scheduler, self._devices)
         self._losses = Losses(scheduler, staffing, servers, dispatcher)
         self._watchdog = Watchdog(scheduler, settings, staffing)
         self.peers = PeerEvents(
@@ -80,7 +82,7 @@ class CoordinatorState(Hosting):
         self._any_worker = AnyWorker(scheduler)
         self._held_back: dict[Closure, None] = {}  # Gang members that have ended before the rest.
         self._open_runs = set()
-        self._training = Training(settings.seed, settings.seeds_globals)
+        self._training = Training(settings.seed, settings.seeds_globals, settings.seeds_steps)
         self._steps = self._checkpointer = None
         self._fenced_generation = self._generation_fence = 0
 
@@ -106,6 +108,7 @@ class CoordinatorState(Hosting):
             self._timers.fire()
         self._losses.resolve()
         self._staffing.fill()
+        self._devices.review()
         if self._checkpointer is self._moves:
             self._moves.advance()
             if not self._moves.are_under_way:
@@ -238,6 +241,7 @@ class CoordinatorState(Hosting):
         datasets = plan.micro_batch.datasets
         group = self._datasets.group(datasets) if datasets else None
         self._training.begin_loop(self.needs_restore)
+        self._batches.threads.is_training = True
         self._replicas.outages.saved_at = None
         self._steps = StepLoop(self._scheduler, self._router, self._training, plan, group)
         return self._steps
@@ -278,6 +282,7 @@ class CoordinatorState(Hosting):
     def resize(self, workers: int) -> None:
         if not self.is_closed:
             self._staffing.resize(workers)
+            self._devices.try_again()
 
     def set_env(self, index: int, env: dict[str, str] | Failure) -> None:
         self._staffing.set_env(index, env)

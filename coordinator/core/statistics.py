@@ -11,7 +11,7 @@ from coordinator.core.servers.requests import Server, Servers
 
 @dataclass(frozen=True)
 class ProcessStatistics:
-    """A worker is starting, idle, busy or stopping. A server is starting or serving.
+    """A worker is starting, idle, busy, set aside or stopping. A server is starting or serving.
 
     The state of a server that holds a replica is "catching up" or "replica".
     """

@@ -16,6 +16,7 @@ class Moment(NamedTuple):
     finished: int = 0
     closures: int = 0
     loop: int = 0
+    threads: dict[str, int] = {}  # noqa: RUF012
     edits: int = 0  # This and `shared` are not stored. They serve a rollback within the run.
     shared: dict[int, Payload | None] = {}  # noqa: RUF012
 
@@ -24,6 +25,7 @@ class Moment(NamedTuple):
 class Training:
     seed: int
     seeds_globals: bool
+    seeds_steps: bool
     step: int = 0
     has_stepped: bool = False  # Whether this coordinator has applied a step.
     has_partial_step: bool = False  # It stays true until the user saves or restores.
@@ -35,12 +37,16 @@ class Training:
     loop: int = 0
     has_loop_failed: bool = False
     finished: int = 0  # The loops up to this number train no further, as `step.finish()` has asked.
+    ended: int = 0  # The latest loop that has reached its end.
+    has_gone_back: bool = False  # Whether the script has since restored an earlier step.
 
     @property
     def is_finished(self) -> bool:
         return self.loop <= self.finished
 
     def begin_loop(self, needs_restore: bool) -> None:
+        if self.has_gone_back:  # By the step alone, a resumed script would run that loop again.
+            self.finished, self.has_gone_back = max(self.finished, self.ended), False
         self.loop += not (self.loop and (self.has_loop_failed or needs_restore))
         self.has_loop_failed = False
 
@@ -50,6 +56,7 @@ class Training:
 
     def resume_from(self, moment: Moment, is_rollback: bool) -> None:
         """After a rollback the bodies run again, and so decide again when their loop finishes."""
+        self.has_gone_back |= self.ended == self.loop and moment.step < self.step
         self.step, self.has_partial_step, self.closures = moment.step, False, moment.closures
         self.seed = self.seed if moment.seed is None else moment.seed
         self.finished = max(moment.finished, min(self.finished, self.loop - is_rollback))
@@ -65,7 +72,7 @@ class Training:
         return self.seed, self.step, self.closures + 1
 
     def seed_for_call(self, call: str, seed_without_steps: int) -> str | None:
-        if not self.seeds_globals:
+        if not (self.seeds_globals or (self.seeds_steps and self.step)):
             return None
         self.calls[call] += 1
         seed = self.seed if self.step else seed_without_steps

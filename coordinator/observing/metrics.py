@@ -37,7 +37,7 @@ _COUNTERS = {
     "workers_lost": "Workers that died, were killed or fell out of reach.",
 }
 _STATES = {
-    "workers": ("starting", "idle", "busy", "stopping"),
+    "workers": ("starting", "idle", "busy", "stopping", "set aside"),
     "servers": ("starting", "serving", "catching up", "replica"),
 }
 

@@ -8,6 +8,7 @@ from typing_extensions import TypeVar
 
 from coordinator import checks
 from coordinator.core import Topic
+from coordinator.state.names import Entry
 from coordinator.state.resources import WorkerResources, handle_ids
 from workers.common.remote.handles import (
     DatasetDescription,
@@ -20,6 +21,11 @@ from workers.common.waiting.modes import HasMode, M, waits
 from workers.wire.serialization.payloads import Buffers
 
 T = TypeVar("T", default=Any)
+
+_HOLDS_HANDLE = (
+    "a shared value that holds a handle was set in a loop of steps. No checkpoint can hold that, "
+    "so a resumed run would have the first value. Pass the handle to the closure itself."
+)
 
 
 class _WorkerHandle(Handle):
@@ -51,8 +57,12 @@ class PerWorker(_WorkerHandle, Generic[T]):
 class Shared(_WorkerHandle, HasMode[M], Generic[T, M]):
     """A closure that takes this gets the host's copy, in which arrays are read-only."""
 
-    def __init__(self, resources: WorkerResources) -> None:
+    def __init__(
+        self, resources: WorkerResources, entry: Entry | None, is_in_body: Callable[[], bool]
+    ) -> None:
+        """One that is made in a loop's body has no `entry`, as a resumed loop makes it again."""
         super().__init__(resources, SharedDescription(), "the shared value")
+        self._entry, self._is_in_body = entry, is_in_body
 
     @waits
     def set(self, value: T) -> None:
@@ -62,6 +72,11 @@ class Shared(_WorkerHandle, HasMode[M], Generic[T, M]):
     async def _set(self, value: T) -> None:
         core = self._waits.core
         payload, self._inner = self._resources.pack(value, "the shared value", Buffers.PUBLISH)
+        if self._entry is not None:
+            is_saved = self._is_in_body()  # A resumed script repeats any other `set`.
+            self._entry.shared = payload if is_saved and not self._inner else None
+            if is_saved and self._inner:
+                self._waits.call(core.warn, _HOLDS_HANDLE)
         version = self._waits.call(core.share, self._id, payload)
         await self._waits.until(partial(core.is_shared, self._id, version), Topic.FLEET)
 

@@ -1,7 +1,9 @@
 """Creating what a checkpoint saves: hosted objects, variables, datasets and states."""
 
+import inspect
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import is_dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,6 +33,8 @@ from workers.wire.serialization.payloads import Buffers
 
 H = TypeVar("H", bound=Handle)
 
+MAX_SETTINGS = 32  # A longer list among a constructor's arguments is taken for data.
+
 
 class Part(NamedTuple):
     """One object on a server. Each recipe is a function and its arguments."""
@@ -57,9 +61,14 @@ class Hosting:
                 f"`host` takes a class and its arguments, not an instance of {type(cls).__name__}. "
                 "Write `host(Adam, weights)`, and the server calls `Adam(weights)`."
             )
-        part = Part(cls, (cls, args, {} if kwargs is None else checks.keywords(kwargs)))
+        kwargs = {} if kwargs is None else checks.keywords(kwargs)
+
+        def parts(entry: Entry) -> list[Part]:
+            entry.arguments = _numbers_given(cls, args, kwargs)
+            return [Part(cls, (cls, args, kwargs))]
+
         how = _placing(replicated, 1, "in turn")
-        return await self._create(Hosted, "object", name, cls.__name__, lambda _: [part], how)
+        return await self._create(Hosted, "object", name, cls.__name__, parts, how)
 
     async def host_shards(
         self,
@@ -187,6 +196,26 @@ class Hosting:
 
     def _pack(self, recipe: tuple[Any, ...], seed: str | None) -> Payload:
         return self._calls.pack((*recipe, seed), "the hosted object", Buffers.KEEP)
+
+
+def _numbers_given(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
+    """The constructor's numbers as text, by name. Strings are left out, as they may be secret."""
+    try:
+        bound = inspect.signature(cls).bind(*args, **kwargs)
+    except (TypeError, ValueError):  # It has no signature, or the server is about to raise.
+        return {}
+    bound.apply_defaults()
+    return dict(_numbers_in(bound.arguments, "", depth=1))
+
+
+def _numbers_in(value: object, name: str, depth: int) -> Iterator[tuple[str, str]]:
+    if isinstance(value, int | float) and abs(value) < 2**64:
+        yield name, str(value)
+    elif depth >= 0:
+        value = vars(value) if is_dataclass(value) and hasattr(value, "__dict__") else value
+        if isinstance(value, dict | list | tuple) and len(value) <= MAX_SETTINGS:
+            for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from _numbers_in(each, f"{name}.{key}".lstrip("."), depth - 1)
 
 
 def _placing(replicated: bool, shards: int, otherwise: Placing) -> Placing:

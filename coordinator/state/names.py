@@ -16,6 +16,8 @@ from workers.wire.protocol.base import Payload
 
 H = TypeVar("H", bound=Handle)
 
+SHARED = "shared"
+
 
 @dataclass(eq=False)
 class Entry:
@@ -29,13 +31,17 @@ class Entry:
     # The objects that hold it on the servers, each with a recipe for building it anew.
     parts: list[tuple[Remote, Payload]] = field(default_factory=list)
     values: Values | None = None  # Only a state has these.
+    shared: Payload | None = None  # A shared value, if a loop's body has set it.
+    # The numbers that an object's constructor was given here, and in the run that first built it.
+    arguments: dict[str, str] = field(default_factory=dict)
+    first_arguments: dict[str, str] = field(default_factory=dict)
 
 
 class Names:
     """Owns the entries. A name is taken from when its creation begins until its handle goes."""
 
     def __init__(self, is_in_body: Callable[[], bool]) -> None:
-        self._is_in_body = is_in_body
+        self.is_in_body = is_in_body
         self._entries: dict[str, Entry] = {}
         self._numbers: Counter[str] = Counter()
         self._lock = threading.RLock()
@@ -53,7 +59,7 @@ class Names:
         self, kind: str, name: str | None, stem: str, build: Callable[[Entry], Awaitable[H]]
     ) -> H:
         """With no `name`, it is `stem` and a number. If `build` fails, the number is free again."""
-        entry = Entry(kind, self._is_in_body())
+        entry = Entry(kind, self.is_in_body())
         try:
             with self._lock: self._reserve(entry, checks.label(name), stem)  # fmt: skip  # noqa: E701
             handle = await build(entry)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 from workers.common.errors import CheckpointError
 from workers.common.machine.files import FileInPieces
 from workers.common.remote.handles import Handle
+from workers.wire.protocol.base import Payload
+from workers.wire.serialization.payloads import Buffers, pack, unpack
 
 # A snapshot's arrays must fit the object's unless both were built alike, and any array fits here.
 _ALWAYS_ALIKE = "state"
@@ -57,10 +59,7 @@ class Values:
 
     def read(self, files: Mapping[str, bytes]) -> Loaded:
         """A value that is newer than the checkpoint is as the script first gave it."""
-        from workers.common import snapshot
-
-        pieces = {name: FileInPieces([data]) for name, data in files.items()}
-        saved = snapshot.revive(pieces, copy.deepcopy(self._first), _ALWAYS_ALIKE)
+        saved = _revived(files, copy.deepcopy(self._first))
         return Loaded(values := copy.deepcopy(self._first) | saved, _files_of(values))
 
     def replace(self, loaded: Loaded) -> None:
@@ -82,3 +81,19 @@ def _files_of(values: dict[str, Any]) -> dict[str, bytes]:
             f"{error.__cause__}. Keep in it only what pickles, and no handle."
         ) from error.__cause__
     return {name: bytes(data) for name, data in files.items()}
+
+
+def files_of_shared(payload: Payload) -> dict[str, bytes]:
+    """A shared value is stored as a state would be that has only that value."""
+    return _files_of({"value": unpack(payload)})
+
+
+def read_shared(files: Mapping[str, bytes]) -> Payload:
+    return pack(_revived(files, {})["value"], Buffers.PUBLISH)
+
+
+def _revived(files: Mapping[str, bytes], fresh: dict[str, Any]) -> Any:
+    from workers.common import snapshot
+
+    pieces = {name: FileInPieces([data]) for name, data in files.items()}
+    return snapshot.revive(pieces, fresh, _ALWAYS_ALIKE)

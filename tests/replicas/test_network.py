@@ -143,3 +143,12 @@ async def test_a_closure_on_a_walled_host_runs_elsewhere(c, cluster, replicated,
     with trio.fail_after(30):
         assert all(value == 0 and host != "host-4" for value, host in await c.fetch(read))
     assert any("host host-4 cannot reach" in each for each in warnings_of(cluster))
+
+
+async def test_a_stall_that_no_dial_explains_is_pointed_out(c, cluster, monkeypatch, autojump_clock):
+    monkeypatch.setattr("coordinator.core.servers.cuts.Cuts.report", lambda *_: None)
+    total = await trained(c)
+    cluster.cut(*cluster.hosts[:2], 90)
+    await train(c, total)
+    (warning,) = warnings_of(cluster)
+    assert "adding up one step for over" in warning and "host-0 at server-" in warning

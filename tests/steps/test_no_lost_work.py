@@ -212,15 +212,14 @@ def test_the_next_loop_goes_back_if_only_steps_and_bodies_are_undone(start, tmp_
     assert walk(c, walker, 4, saves) == [1, 2, 3, 4]
 
 
-def test_a_rollback_puts_shared_values_back_and_a_warning_covers_a_resume(start, tmp_path):
+def test_a_rollback_puts_shared_values_back(start, tmp_path):
     walker, saves = (c := start(1)).host(Walker), c.checkpoints(tmp_path)
     distance, bodies = c.share(1), 0
-    with pytest.warns(RuntimeWarning, match="checkpoints do not hold shared values"):
-        for step in c.steps(stride, walker, distance, stop=4, checkpoints=saves):
-            distance.set(10**step.number)
-            if (bodies := bodies + 1) == 3:
-                wait_until(saves.list)
-                lose_server(c)
+    for step in c.steps(stride, walker, distance, stop=4, checkpoints=saves):
+        distance.set(10**step.number)
+        if (bodies := bodies + 1) == 3:
+            wait_until(saves.list)
+            lose_server(c)
     assert (bodies, walker.read()) == (7, 1111)
 
 

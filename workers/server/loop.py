@@ -15,7 +15,7 @@ from functools import partial
 from typing import cast
 
 from workers.common.machine import gpus
-from workers.common.machine.cores import SpareCores
+from workers.common.machine.cores import SpareCores, use_threads
 from workers.common.waiting.queues import InterruptSafeQueue
 from workers.process.arguments import SpawnArguments
 from workers.process.inheritance import log_to_stderr
@@ -172,6 +172,8 @@ class Server:
 
     def _fence(self, fence: Fence) -> None:
         self._objects.fence(fence)
+        if fence.threads and self._arguments.is_own_process:
+            use_threads(fence.threads)
         if self._address is None:  # No worker gets in before the first fence.
             self._address = self._arguments.network.listen(self._poller, self._admit)
             self._deadlines.cut_seconds = fence.cut_seconds

@@ -245,7 +245,7 @@ class Forks:
                     importlib.import_module(module)
             _reseed_preloaded()
             if arguments.is_server:
-                Server(arguments).serve()
+                Server(replace(arguments, is_own_process=True)).serve()
             else:
                 _work(Worker(replace(arguments, is_own_process=True)))
             inheritance.end()

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from workers.common.machine import gpus, limits
 from workers.common.machine.clock import AwakeClock
+from workers.common.machine.cores import usable_cores
 from workers.process.arguments import SpawnArguments
 from workers.process.progress import ProgressBuffer, call_id
 from workers.process.system import REAL, System
@@ -223,6 +224,9 @@ class Supervisor:
         offer, is_first = self._offer, self._next_heartbeat == math.inf
         self.config, self._next_heartbeat = config, 0.0
         env = {**os.environ, **config.env}
+        if is_first:
+            threads = env.get("OMP_NUM_THREADS", "")
+            offer.cores, offer.threads = usable_cores(), int(threads) if threads.isdecimal() else 0
         if is_first and self._fits_gpus and offer.workers:
             offer.workers = gpus.fitting(env, config.gpus_per_worker, offer.workers)
         try:

@@ -9,7 +9,7 @@ from types import CoroutineType
 from typing import Any, TypeVar
 
 from workers.common.errors import Interrupted, SerializationError
-from workers.common.machine import gpus
+from workers.common.machine import cores, gpus
 from workers.common.values.generators import Generators
 from workers.process.arguments import SpawnArguments
 from workers.process.interrupts import InterruptGuard
@@ -50,7 +50,7 @@ class BatchRunner:
     ) -> None:
         self._micro_batches = micro_batches
         self._start = start
-        self._host = arguments.host
+        self._host, self._is_own_process = arguments.host, arguments.is_own_process
         self._progress = arguments.progress
         self._system = arguments.system
         self._now = arguments.system.now
@@ -66,7 +66,9 @@ class BatchRunner:
         self._attempts.begin_batch(batch)
         self._progress.begin(batch.batch, batch.watched)
         try:
-            if self._start.seed is None:
+            if batch.threads and self._is_own_process:
+                cores.use_threads(batch.threads)
+            if self._start.seed is None and not batch.is_seeded:
                 self._run_closures(batch, result, None)
             else:
                 self._run_seeded(batch, result)
@@ -170,7 +172,8 @@ class BatchRunner:
         self._servers.finish_write()
         result.has_written |= attempt.has_written
         if batch.leases:
-            self._last_readers = [*attempt.readers.values()] if self._start.seed else []
+            is_seeded = self._start.seed or batch.is_seeded
+            self._last_readers = [*attempt.readers.values()] if is_seeded else []
             readers = [attempt.readers.get(lease.dataset) for lease in batch.leases]
             result.readings = [each.reading() if each else Reading(0, False) for each in readers]
         if attempt.clean_up is not None:
@@ -202,6 +205,7 @@ class BatchRunner:
         else:
             result.ending, result.failure = Ending.RAISED, self._capture(error)
             result.is_poisoned = gpus.is_poisoned()
+            result.is_device_error = result.is_poisoned or gpus.is_device_error(error)
 
     def _capture(self, error: BaseException) -> Failure:
         frames = error.__traceback__

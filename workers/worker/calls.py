@@ -99,7 +99,8 @@ class Calls:
                 if not stamp.is_idempotent:
                     stamp.sequence = next(owner.writes[remote.handle])
                     stamp.fingerprint = _fingerprint(call)
-        if self._is_seeded and call.is_seeded and owner and not in_dataset_function.get():
+        is_seeded = owner and call.is_seeded and (self._is_seeded or owner.batch.is_seeded)
+        if is_seeded and owner and not in_dataset_function.get():
             invoke.seed = _seed_for(call, owner)
         return Outgoing(remote.handle, remote.name, invoke)
 

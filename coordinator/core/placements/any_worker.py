@@ -21,7 +21,7 @@ class AnyWorker:
 
     lane: Hashable = None
     is_called_off = awaits_caller = only_contributes = False
-    is_repeatable = True
+    is_repeatable = runs_alone = True
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler

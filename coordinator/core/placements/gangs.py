@@ -71,7 +71,7 @@ class Gang:
 
     def _fail_if_too_large(self) -> bool:
         now, target = self._scheduler.timers.now, self._staffing.target
-        workers = len(self._fleet.workers)
+        workers = self._fleet.usable
         self._short_since = min(self._short_since, now) if self.size > workers else math.inf
         may_fit = target is None or self.size <= target
         if may_fit and now < self._short_since + self._start_timeout:
@@ -98,7 +98,7 @@ class Gang:
             for worker, batch in self._long_batches
             if worker.is_busy and worker.batch == batch and worker.id in workers
         ]
-        if len(workers) - len(self._long_batches) < self.size:
+        if self._fleet.usable - len(self._long_batches) < self.size:
             return False
         if self._reservation is None:
             # The timer has nothing to do but wake the core, which then asks again.
@@ -213,6 +213,8 @@ class Gang:
 
 class Member(AnyWorker):
     """The placement of one member, which passes everything on to its gang."""
+
+    runs_alone = False
 
     def __init__(self, scheduler: Scheduler, gang: Gang, rank: int) -> None:
         super().__init__(scheduler)

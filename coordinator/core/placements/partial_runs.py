@@ -17,7 +17,7 @@ class PartialRunState(AnyWorker):
     barriers until it is closed.
     """
 
-    is_repeatable = False
+    is_repeatable = runs_alone = False
 
     def __init__(
         self, scheduler: Scheduler, closure: Closure, signature: Signature, open_runs: set[Self]

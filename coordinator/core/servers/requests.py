@@ -95,7 +95,7 @@ class Servers:
         self._by_index: dict[int, Server] = {}
         self._effects, self._timers = scheduler.effects, scheduler.timers
         self._fleet, self._queue = scheduler.fleet, scheduler.queue
-        self._settings = settings
+        self._settings, self._threads = settings, scheduler.batches.threads
         self._ids = ids
         self._staffing = staffing
         self._directory = directory
@@ -215,6 +215,8 @@ class Servers:
 
     def _spawn(self, server: Server, host: Host, env: dict[str, str]) -> None:
         server.host = host
+        hosts = self._staffing.hosts.values() if server.is_replica else [host]
+        self._threads.fix_for_servers(hosts, self._staffing.size)
         host.processes.add(server.id)
         self._effects.send(
             host.id, Spawn(server.id, True, env, self._staffing.size, label=server.label)
@@ -358,7 +360,9 @@ class Servers:
         return all(each.confirmed >= number for each in servers if each.has_connected)
 
     def _fence(self, banned: list[int]) -> Fence:
-        return Fence(self._fences, self._settings.run_id, self._queue.generation, banned)
+        fence = Fence(self._fences, self._settings.run_id, self._queue.generation, banned)
+        fence.threads = self._threads.server
+        return fence
 
     def _expect_answer(self, server: Server) -> None:
         if not server.deadline.is_running:

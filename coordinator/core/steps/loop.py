@@ -175,6 +175,7 @@ class StepLoop:
     def _begin_commit(self) -> None:
         """Commit the first round, if its micro-batches are done. Or else end the request."""
         if not self._rounds:
+            self._training.ended = self._training.loop
             self._conclude(Stopped.AT_END)
         elif (round := self._rounds[0]).failure is not None:
             self._fail(round.failure)
@@ -190,7 +191,7 @@ class StepLoop:
         elif not all(map(self._router.has_started, round.servers)):
             self._fail(ServerLost("a server was lost during the step. Restore a checkpoint."))
         else:
-            seed = f"{self._training.seed} {round.step}" if self._training.seeds_globals else None
+            seed = f"{self._training.seed} {round.step}" if self._training.seeds_steps else None
             self._commit = StepCommit(round.id, seed, self._router.ask)
             self._commit.begin(round.servers)
 

@@ -93,7 +93,7 @@ class Waiting:
 
     def _should_wait(self, batch: MicroBatch, home: int, helper: Worker) -> bool:
         worker, shard, now = self._fleet.workers.get(home), batch.work.shard, self._timers.now
-        if worker and worker.state != "stopping" and not worker.host.is_suspected:
+        if worker and worker.takes_work:
             if (due := self._help_is_due(batch, home, helper)) <= now and shard is not None:
                 if batch.passed_over_at is None:
                     batch.passed_over_at = now

@@ -74,3 +74,14 @@ class SpareCores:
             yield
         finally:
             torch.set_num_threads(own)
+
+
+def use_threads(count: int) -> None:
+    """Give this process's libraries that many threads, whether or not they have been loaded."""
+    if os.environ.get("OMP_NUM_THREADS") != str(count):
+        from threadpoolctl import threadpool_limits
+
+        os.environ.update(thread_caps({}, 1, count))
+        threadpool_limits(count)
+        if (torch := sys.modules.get("torch")) is not None:
+            torch.set_num_threads(count)

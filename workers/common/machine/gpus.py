@@ -8,11 +8,13 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from itertools import takewhile
+from typing import Any
 
 from workers.common.errors import WorkerStartError
 
 _CUDA, _HIP, _ROCR = (f"{layer}_VISIBLE_DEVICES" for layer in ("CUDA", "HIP", "ROCR"))
 _OTHER_DRIVERS = "/dev/kfd", "/dev/dxg"  # These are ROCm's, and that of WSL2.
+_OUT_OF_MEMORY = 2  # CUDA and HIP have the same code for it.
 COUNT_SECONDS = 60.0
 
 are_for_workers = False  # If so, a tensor that is sent to this process lands on its CPU.
@@ -142,3 +144,16 @@ def is_poisoned() -> bool:
     except Exception:
         return True
     return False
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether a GPU or its driver has raised this, or its cause, other than for lack of memory."""
+    torch: Any = sys.modules.get("torch")
+    kinds = (
+        getattr(torch, "AcceleratorError", ()),
+        getattr(getattr(torch, "cuda", 0), "CudaError", ()),
+    )
+    return any(
+        isinstance(each, kinds) and getattr(each, "error_code", None) != _OUT_OF_MEMORY
+        for each in (error, error.__cause__)
+    )

@@ -116,6 +116,7 @@ class Fence(Message):
     is_greeting: bool = False  # Whether it is the first message on its connection.
     patience: float = 0.0  # For this long the server tries to fetch from another one.
     cut_seconds: float = 0.0  # A connection that is silent for this long is dialled anew.
+    threads: int = 0  # The run's number of compute threads for servers.
 
 
 class Settled(Message):

@@ -103,6 +103,8 @@ class Offer(Message):
     unforkable: str | None = None  # A preloaded module that has started native threads.
     gpus: str = ""  # Hosts with the same name and the same text here see the same GPUs.
     machine: str | None = None  # Hosts that name the same machine keep one replica between them.
+    cores: int = 1
+    threads: int = 0  # For each process, if the user has set that in the environment.
 
 
 class Heartbeat(Message):

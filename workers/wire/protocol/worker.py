@@ -117,6 +117,8 @@ class RunBatch(Message):
     leases: list[Lease] = []
     role: Membership | Signature | StepRank | None = None
     seeds: dict[int, tuple[int, ...]] = {}  # For the closures that have their own, by number.
+    is_seeded: bool = False  # Whether to seed the global generators, though `Start` has no seed.
+    threads: int = 0  # The run's number of compute threads, once it has one.
 
 
 class Deliver(Message):
@@ -180,6 +182,7 @@ class BatchResult(Message):
     has_written: bool = False  # Whether a closure has made an ordinary write to a hosted object.
     holder: int = 0  # The id of the replica that a micro-batch has left contributions with.
     rerun: Rerun = Rerun.NO
+    is_device_error: bool = False  # Whether the failure came from the GPU or its driver.
 
 
 class Taken(Message):

@@ -91,9 +91,7 @@ class Replicas:
             return []
         self.exchanges.expect_steps()
         for worker in self._fleet.workers.values():
-            is_fit = (
-                worker.was_ready and worker.state != "stopping" and not worker.host.is_suspected
-            )
+            is_fit = worker.was_ready and worker.takes_work
             replica = self._routes.replica_of(worker)
             if is_fit and replica in groups and not self.awaits_replica(worker):
                 groups[replica].append(worker.id)
@@ -310,6 +308,21 @@ class Replicas:
         number = self._servers.ping(each.server for each in self.members.all)
         check = partial(self._check_roll, number, self._timers.now)
         self._timers.after(self._settings.server_timeout, check)
+        if (exchange := self.exchanges.open) is not None:
+            warn = partial(self._warn_if_stuck, exchange, exchange.members)
+            self._timers.after(self._settings.server_timeout, warn)
+
+    def _warn_if_stuck(self, exchange: Reduction, members: dict[Replica, Pending]) -> None:
+        """A link that drops only large packets looks sound to both of its kernels' probes."""
+        late = [each for each, pending in members.items() if pending.reply is None]
+        is_same = self.exchanges.open is exchange and exchange.members is members
+        if is_same and late and all(each.is_reachable for each in members):
+            hosts = ", ".join(f"{each.host.offer.host} at {each.address}" for each in late)
+            self._effects.warn(
+                f"the replicas have been adding up one step for over `server_timeout` "
+                f"({self._settings.server_timeout:g} s), and wait for {hosts}. Unless the network "
+                "is that slow, check that it carries large packets (its MTU)."
+            )
 
     def _check_roll(self, number: int, called_at: float) -> None:
         answered = [each for each in self.members.ready if each.server.confirmed >= number]

@@ -133,8 +133,8 @@ class Log:
         seat.dissents = seat.dissents * is_again + 1
         self._effects.log("replica_differed", WARNING, host=host, objects=names)
         self._members.replace(replica, "differed from the other replicas")
-        causes = _CAUSES
-        if reply.kernels != right.kernels and {reply.kernels, right.kernels} <= {*_KERNELS}:
+        causes, has_other_kernels = _CAUSES, reply.kernels != right.kernels
+        if has_other_kernels and {reply.kernels, right.kernels} <= {*_KERNELS}:
             lowest = min(str(reply.kernels), str(right.kernels), key=_KERNELS.index)
             seat.env = {"ATEN_CPU_CAPABILITY": lowest}
             causes = f"The hosts' CPUs differ, so open the coordinator with `env={seat.env}`."
@@ -143,6 +143,9 @@ class Log:
             self._effects.warn(f"{problem}, and starts again from one of them. {causes}")
             return
         seat.is_barred = True
+        if has_other_kernels:  # The objects' methods are not to blame, so the run goes on.
+            self._effects.warn(f"{problem}, so that host keeps none from now on. {causes}")
+            return
         error = CoordinatorError(f"{problem} {MAX_DISSENTS} times in a row. {causes}")
         self._queue.cancel_all(failures.capture(error))
 
