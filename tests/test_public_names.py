@@ -54,8 +54,8 @@ MEMBERS = {
     "Shard": "count epoch index seed",
     "ListeningCluster": "address from_environment",
     "RayCluster": "",
-    "SimulatedCluster": """add_host at chaos history hosts pause reached replicas seed server stall
-        worker""",
+    "SimulatedCluster": """add_host at chaos cut heal_network history hosts outage pause reached
+        replicas seed server stall wall worker""",
     "Host": f"{FAULTS} evict fail_starts",
     "Process": f"{FAULTS} is_alive",
 }

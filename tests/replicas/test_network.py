@@ -145,7 +145,9 @@ async def test_a_closure_on_a_walled_host_runs_elsewhere(c, cluster, replicated,
     assert any("host host-4 cannot reach" in each for each in warnings_of(cluster))
 
 
-async def test_a_stall_that_no_dial_explains_is_pointed_out(c, cluster, monkeypatch, autojump_clock):
+async def test_a_stall_that_no_dial_explains_is_pointed_out(
+    c, cluster, monkeypatch, autojump_clock
+):
     monkeypatch.setattr("coordinator.core.servers.cuts.Cuts.report", lambda *_: None)
     total = await trained(c)
     cluster.cut(*cluster.hosts[:2], 90)

@@ -171,8 +171,7 @@ class Program:
         ) as self.c:
             models = [await self._host(each) for each in self._kinds]
             self._handle = min(self.c._session.core._replicas.objects)
-            self._watch_last_copy()
-            with trio.move_on_after(PATIENCE) as patience:
+            with self._watch_last_copy(), trio.move_on_after(PATIENCE) as patience:
                 async with trio.open_nursery() as self._tasks:
                     self._tasks.start_soon(self._listen_for_stalls)
                     await self._train(models)
@@ -352,7 +351,7 @@ class Program:
 
         core = self.c._session.core
         members, really_lose = core._replicas.members, core._servers.lose
-        core._servers.lose = lose
+        return mock.patch.object(core._servers, "lose", lose)
 
     async def _listen_for_stalls(self):
         """While no step is made, the user must be warned."""

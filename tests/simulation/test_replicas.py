@@ -42,7 +42,6 @@ SAFEGUARDS = {
         lambda *_: False,
         "ServerLost|current replica",
     ),
-    "reports of cuts": ("coordinator.core.servers.cuts.Cuts.report", lambda *_: None, "stalled"),
 }
 
 
