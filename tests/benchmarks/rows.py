@@ -349,6 +349,8 @@ ROWS = [
     _links("4", "4 machines", 1.05),
     _links("8", "8 machines", 1.05),
     _links("fast", "4 machines at 4,000 Mbit/s", 1.05),
+    _links("tls", "4 machines, encrypted, against plain DDP", None, theirs="4/step"),
+    _links("fast-tls", "The same at 4,000 Mbit/s", None, theirs="fast/step"),
     _links("workers", "4 machines, each with 2 workers and 4 micro-batches", 1.1),
     _links("bytes", "The bytes sent in that step", 1.1, "workers/bytes", unit=BYTES),
     *(_links(f"{n}x3", f"{n} machines, each with 3 micro-batches", 1.3) for n in range(2, 9)),

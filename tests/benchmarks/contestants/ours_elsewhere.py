@@ -48,10 +48,11 @@ class OnAsyncio(OnTrio):
 @contextmanager
 def on_loopback(hosts, workers):
     """A listening cluster, and a function that starts its hosts once its coordinator is open."""
-    cluster = coordinator.ListeningCluster("127.0.0.1:0", token=(token := secrets.token_hex()))
+    token = secrets.token_hex()
+    cluster = coordinator.ListeningCluster("127.0.0.1:0", token=token, tls=False)
 
     def start():
-        command = "-m", "coordinator", "worker", "--connect", cluster.address
+        command = "-m", "coordinator", "worker", "--tls=off", "--connect", cluster.address
         for _ in range(hosts):
             host = subprocess.Popen(
                 [sys.executable, *command, f"--workers={workers}"],

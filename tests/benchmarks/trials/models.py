@@ -159,9 +159,10 @@ def _over_tcp(module, optimizer, shards):
     import coordinator.torch
     from tests.support import COMMAND
 
-    cluster = coordinator.ListeningCluster("127.0.0.1:0", token=(token := secrets.token_hex()))
+    token = secrets.token_hex()
+    cluster = coordinator.ListeningCluster("127.0.0.1:0", token=token, tls=False)
     with ExitStack() as host, coordinator.Coordinator(cluster=cluster, preload=["torch"]) as c:
-        command = [*COMMAND, "worker", "--workers=2", f"--connect={cluster.address}"]
+        command = [*COMMAND, "worker", "--workers=2", "--tls=off", f"--connect={cluster.address}"]
         host.enter_context(subprocess.Popen(command, env=os.environ | {"COORDINATOR_TOKEN": token}))
         model = coordinator.torch.host(c, module, optimizer, shards=shards)
         c.fetch(c.gang(2, int))
