@@ -94,6 +94,8 @@ def simulate(seed):
             mock.patch("workers.steps.exchange.MIN_CHUNK_BYTES", 1),
             mock.patch("workers.server.flows.THREADS", ran.threads),
             mock.patch("coordinator.core.steps.paces.LATE_SECONDS", 0.002),
+            # A poll as slow as a suspicion would end every stall, and hide it from the referee.
+            mock.patch("workers.supervisor.loop.QUIET_POLL_SECONDS", 0.02),
             tempfile.TemporaryDirectory() as ran.folder,
             ExitStack() as patches,
         ):
