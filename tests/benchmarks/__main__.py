@@ -107,8 +107,8 @@ def publish(rows, results, load):
     if "trace" in tables:
         replayed = trial.stormy("trace", "ours")
         chart.draw_trace(replayed.counts, replayed.seconds, results, IMAGES / "trace.png")
-    if tables.keys() >= {"figures", "pairs"}:
-        tables["headlines"] = report.headlines(rows, results)
+    if headlines := report.headlines(results):
+        tables["headlines"] = headlines
     sections = {name: report.markdown(table) for name, table in tables.items()}
     for page in PAGES:
         report.fill_in(page, sections | {"hardware": report.hardware(load)})

@@ -9,13 +9,30 @@ from pathlib import Path
 import psutil
 
 from tests.benchmarks.contestants import LABELS, NEEDS, PEERS
-from tests.benchmarks.rows import ON_MACHINES, PERIODS, TRAINERS
+from tests.benchmarks.rows import ON_MACHINES, PERIODS, SHARE, TIME, TRAINERS
 
 VERDICTS = {True: "met", False: "**short**", None: "not judged"}
 STALLED = 0.05  # A job with a lower share has hardly taken a step since the first kill.
 STORMS = {"replace": "One replaced every 15 s", "trace": "Preempted"}
-HEADLINES = {"tiny", "round-trip", "server-10k", "server-1m", "error-looping", "sigkill", "start"}
-HEADLINES |= {"memory", "versus-graph", "versus-map", "versus-empty"}
+# The README's table: a title, a unit, a workload, and then our contestant and its peers.
+HEADLINES = [
+    ("A step of 100 M parameters", TIME, "wide/4/step", "hosted-loop", "loop"),
+    ("A step of 300 tiny tensors", TIME, "deep/4/step", "hosted-loop", "loop"),
+    ("A step on 4 machines at 400 Mbit/s", TIME, "4/step", "replicas", "ddp-hosts"),
+    ("A step of 100 M parameters on 2 hosts", TIME, "wide/4/hosts", "hosted-loop", "ddp-loop"),
+    (
+        "Share of useful work, with a worker killed every 5 s",
+        SHARE._replace(show="{:.2f}".format),
+        "kills-5-share",
+        *("steps", "torchft", "torchrun"),
+    ),
+    (
+        "Longest stall, with a machine replaced every 15 s",
+        TIME._replace(show="{:.1f} s".format),
+        "replace/stall",
+        *ON_MACHINES,
+    ),
+]
 
 
 def tables(rows, results, peers=PEERS):
@@ -88,14 +105,16 @@ def period_title(period):
     return f"A kill every {period} s" if period else "No kill"
 
 
-def headlines(rows, results):
-    table = [["Workload", LABELS["ours"], "Peer", ""]]
-    for row in rows:
-        if row.name in HEADLINES and (best := row.advantage(results)):
-            ratio, peer = best
-            theirs = _figure(row, results, row.pair[1] if row.pair else (peer, row.name))
-            title, verdict = row.title.partition(", against")[0], "ahead" if ratio > 1 else "behind"
-            table.append([title, _ours(row, results), f"{theirs} ({LABELS[peer]})", verdict])
+def headlines(results):
+    """None unless this run has measured every figure."""
+    table = [["", LABELS["ours"], "Peers"]]
+    for title, unit, workload, *names in HEADLINES:
+        medians = [results.median((name, workload)) for name in names]
+        if None in medians:
+            return None
+        ours, *theirs = map(unit.show, medians)
+        peers = (f"{each} ({LABELS[name]})" for each, name in zip(theirs, names[1:], strict=True))
+        table.append([title, ours, "; ".join(peers)])
     return table
 
 

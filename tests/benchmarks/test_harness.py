@@ -9,7 +9,7 @@ import pytest
 from tests.benchmarks import closures, heat, report, runner
 from tests.benchmarks.contestants.ours import Ours
 from tests.benchmarks.machines import traces
-from tests.benchmarks.rows import ROWS, Results
+from tests.benchmarks.rows import ROWS, TABLE_CELLS, Results
 from tests.benchmarks.stage import WrongResult
 
 ROW = {row.name: row for row in ROWS}
@@ -112,3 +112,13 @@ def test_a_trace_is_scaled_from_its_first_peak_on(tmp_path, text):
 def test_bad_options_are_refused(options, remedy):
     run = bench(*options)
     assert run.returncode == 2 and remedy in run.stderr
+
+
+def test_the_readmes_table_needs_every_figure_and_names_each_peer():
+    measured = Results()
+    for _, _, workload, *names in report.HEADLINES:
+        assert report.headlines(measured) is None
+        measured.samples |= {(name, workload): [at + 1] for at, name in enumerate(names)}
+    assert report.headlines(measured)[1][1:] == ["1.00 s", "2.00 s (A plain loop)"]
+    cells = {cell for row in ROW.values() for cell in [row.ours, *row.others()]}
+    assert measured.samples.keys() <= cells.union(*TABLE_CELLS.values())
