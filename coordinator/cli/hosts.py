@@ -53,6 +53,12 @@ _OPTIONS = [
         help="Call again whenever a run ends, as between the trials of a sweep. Exit with 0 once "
         "no run has come for --timeout.",
     ),
+    click.option(
+        "--cloud-notice",
+        type=click.Choice(["aws", "gcp", "azure"], case_sensitive=False),
+        help="Ask this cloud's metadata service for its warning of a preemption, and treat that "
+        "as SIGTERM.",
+    ),
     # For a launcher: its names for this host and its machine, and its own pid, to die with.
     click.option("--label", default="", hidden=True),
     click.option("--machine", hidden=True),
@@ -101,6 +107,7 @@ def _serve(
     token_file: str | None,
     tls: str | None,
     parent: int | None,
+    cloud_notice: str | None,
     **options: Any,
 ) -> None:
     is_the_command = sys.argv[1:2] in (["worker"], ["server"])  # And not a call from a program.
@@ -109,6 +116,7 @@ def _serve(
 
     from coordinator.clusters.spec import Spec, find_spec
     from workers.common.machine import process_tree
+    from workers.supervisor import clouds
     from workers.supervisor.remote import CannotServe, Host
     from workers.wire.transport.credentials import TOKEN, Credentials
     from workers.wire.transport.tcp import Address
@@ -119,6 +127,7 @@ def _serve(
         found = Spec(Address.parse(connect), "--connect") if connect else find_spec(spec)
         found.check_task(job)
         credentials = Credentials(None, token_file, tls)
+        options["cloud"] = clouds.reach(cloud_notice) if cloud_notice else None
     except (TypeError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     if not found.coordinator.host:
