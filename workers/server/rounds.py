@@ -36,7 +36,7 @@ class Rounds:
         self._asked: tuple[int, Send] | None = None  # A `Reduce` that has no reply yet.
 
     def send_ahead(self, sent: Addend) -> None:
-        """The reducer has just taken this, so more of its goal may be ready."""
+        """More of its goal may be ready, unless it was refused, as a lost worker's is."""
         contributions = self._reducer.rounds.get(sent.round)
         if contributions and sent.goal and sent.flats and self._has_company:
             with self._exchanging(sent.round) as exchange:

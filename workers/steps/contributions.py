@@ -122,8 +122,8 @@ class Contributions:
     # Provisional sums
 
     def provisional(self, goal: tuple[Target, Span] | None = None) -> list[ReadyBuckets]:
-        """For one goal, or for all."""
-        parts = (self._part(*each) for each in ([goal] if goal else self._goals))
+        """For one goal, or for all. A goal that no offer has named has nothing."""
+        parts = (self._part(*at) for at in (self._goals.keys() & {goal} if goal else self._goals))
         return [each for each in parts if each is not None]
 
     def _part(self, target: Target, goal: Span) -> ReadyBuckets | None:
