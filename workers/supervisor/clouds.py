@@ -55,6 +55,8 @@ class _Status(OSError):
 
 
 class Aws(Cloud):
+    _token: str
+
     def has_warned(self) -> bool:
         self._token = self._token or self._new_token()
         try:
