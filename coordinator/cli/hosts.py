@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +117,6 @@ def _serve(
 
     from coordinator.clusters.spec import Spec, find_spec
     from workers.common.machine import process_tree
-    from workers.supervisor import clouds
     from workers.supervisor.remote import CannotServe, Host
     from workers.wire.transport.credentials import TOKEN, Credentials
     from workers.wire.transport.tcp import Address
@@ -127,7 +127,10 @@ def _serve(
         found = Spec(Address.parse(connect), "--connect") if connect else find_spec(spec)
         found.check_task(job)
         credentials = Credentials(None, token_file, tls)
-        options["cloud"] = clouds.reach(cloud_notice) if cloud_notice else None
+        if cloud_notice:
+            from workers.supervisor import clouds
+
+            options["watch_cloud"] = partial(clouds.watch, clouds.reach(cloud_notice), _log)
     except (TypeError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     if not found.coordinator.host:

@@ -25,7 +25,7 @@ import psutil
 
 from workers.common.machine import process_tree
 from workers.common.machine.cores import usable_cores
-from workers.supervisor import clouds, notices
+from workers.supervisor import notices
 from workers.supervisor.forks import Forks
 from workers.supervisor.loop import Supervisor
 from workers.supervisor.modules import OwnModules
@@ -58,7 +58,7 @@ class Host:
     machine: str | None = None  # Hosts that name the same machine keep one replica between them.
     until_success: bool = False  # If true, exit with 0 only once the script has succeeded.
     stay: bool = False  # If true, serve one run after another.
-    cloud: clouds.Cloud | None = None  # Its warning counts as SIGTERM.
+    watch_cloud: Callable[[], None] | None = None  # It is called once SIGTERM has its handler.
     _has_run_ended: bool = field(default=False, init=False)  # The latest, and without a failure.
     _supervisor: int | None = field(default=None, init=False)
     _signal: int = field(default=0, init=False)  # The signal that told it to leave, or 0.
@@ -70,8 +70,8 @@ class Host:
         process_tree.adopt_orphans()
         notices.outlive()
         notices.handle(notices.LEAVE, lambda number, _: self._leave(number))
-        if self.cloud is not None:
-            clouds.watch(self.cloud, self.log)
+        if self.watch_cloud is not None:
+            self.watch_cloud()
         while True:
             self._mark_ready(False)
             keep_alive, welcome = self._join()
