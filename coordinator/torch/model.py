@@ -20,7 +20,7 @@ from coordinator.state.handles import PerWorker
 from workers.common.remote.hosted import Call, HostedShards
 from workers.common.waiting.modes import Async, HasMode, M, Sync, waits
 from workers.torch.buffers import Rule
-from workers.torch.layout import specs_of
+from workers.torch.layout import arena_parameters
 from workers.torch.messages import Wish
 from workers.torch.recipes import (
     MakeOptimizer,
@@ -335,6 +335,4 @@ def host(
 
 
 def _weights_of(module: ModuleSource) -> list[nn.Parameter]:
-    if not isinstance(module, nn.Module):
-        return []
-    return [*map(dict(module.named_parameters()).__getitem__, specs_of(module))]
+    return arena_parameters(module) if isinstance(module, nn.Module) else []

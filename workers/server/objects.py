@@ -11,7 +11,7 @@ from workers.common.values.generators import seeded
 from workers.server.digests import digest
 from workers.server.ledger import Answer, Ledger
 from workers.server.transfers import Slow, Transfers
-from workers.steps.reducer import Reducer
+from workers.steps.reducer import Reducer, takes_flats
 from workers.wire.protocol.base import Failure, Payload, Reply, Request
 from workers.wire.protocol.server import DIGEST, Create, Drop, Fence, Invoke
 from workers.wire.protocol.steps import (
@@ -60,7 +60,7 @@ class Objects:
     def fence(self, fence: Fence) -> None:
         self.ledger.fence(fence)
         for hosted in self.by_handle.values() if fence.banned else ():
-            if hasattr(type(hosted), "__measure__"):
+            if takes_flats(hosted):
                 hosted.__gradient_slots__.abandon(fence.banned)
 
     def answer(self, request: Request) -> Reply | Slow:

@@ -38,6 +38,10 @@ class TakesFlats(Protocol):
         """It changes nothing, and may raise. What it returns stands in for the method."""
 
 
+def takes_flats(hosted: object) -> bool:
+    return hasattr(type(hosted), "__measure__")
+
+
 class Reducer:
     """Owns every open round. A round is prepared, which can fail, and only then applied."""
 
@@ -83,7 +87,7 @@ class Reducer:
         # Handles are numbered in the order of creation, so that is the order of the methods too.
         for target in sorted(totals):
             hosted, total = self._find(target.handle), totals[target]
-            if hasattr(type(hosted), "__measure__"):
+            if takes_flats(hosted):
                 floats, applies[target] = hosted.__measure__(total, target.is_mean)
                 measures.setdefault(target.name, []).extend(floats)
             else:

@@ -170,6 +170,11 @@ def specs_of(module: nn.Module) -> dict[str, TensorSpec]:
     }
 
 
+def arena_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """Those that `specs_of` names. A worker gets their values from a server."""
+    return [*map(dict(module.named_parameters()).__getitem__, specs_of(module))]
+
+
 def _reach(tensor: Tensor) -> int:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from workers.torch.layout import specs_of
+from workers.torch.layout import arena_parameters
 from workers.torch.tensors import is_plain
 
 _FILLS = {"uniform_", "normal_", "kaiming_uniform_", "trunc_normal_"}
@@ -40,10 +40,9 @@ def build_hollow(build: Callable[[], Any]) -> Any:
         return module
     if not (isinstance(module, nn.Module) and torch.equal(skipping.state, torch.get_rng_state())):
         return None  # Some numbers were drawn after all, and are others than the server's.
-    placed = [*map(dict(module.named_parameters()).__getitem__, specs_of(module))]
     saved = module.state_dict(keep_vars=True).values()
     buffers = [it for it in module.buffers() if is_plain(it) and any(it is each for each in saved)]
-    replaced = {each.untyped_storage() for each in (*placed, *buffers)}
+    replaced = {each.untyped_storage() for each in (*arena_parameters(module), *buffers)}
     return module if replaced.issuperset(skipping.hollow) else None
 
 
