@@ -30,8 +30,8 @@ test-gpu: $(VENV)/.with-test-all
 	$(BIN)/python -m pytest tests/gpu
 
 # What CI has no time for. Needs root on Debian, and micromamba for the newest Python.
-release-check: $(VENV)/.with-test-all
-	sh .ci/system-packages slurm-client slurmctld slurmd
+release-check: $(VENV)/.with-test-all .venv-skypilot/bin/sky
+	bash .ci/system-packages slurm-client slurmctld slurmd
 	$(BIN)/python -m pytest -m "release and not soak"
 	$(MAKE) test-lowest test-lowest-transformers test-newest
 
@@ -78,6 +78,11 @@ $(LOWEST)/.installed: pyproject.toml
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python --compile-bytecode \
 		--resolution lowest-direct --editable ".[test]"
 	touch $@
+
+# SkyPilot checks its own recipe. Its pins would hold back the other packages.
+.venv-skypilot/bin/sky:
+	$(PYTHON) -m venv .venv-skypilot
+	.venv-skypilot/bin/python -m pip install --quiet "skypilot[aws]==0.14.*"
 
 $(NEWEST)/bin/python:
 	micromamba create --quiet --yes --prefix $(abspath $(NEWEST)) --channel conda-forge python=3.14

@@ -1,6 +1,6 @@
 """Three ordinary Trainer scripts in one. Only the import of the two Trainers is ours.
 
-    python examples/trainer.py {language,classifier,seq2seq} FOLDER [--no-dropout]
+    python examples/trainer.py {language,classifier,seq2seq} FOLDER [--no-dropout] [--cpu]
 
 They fine-tune distilgpt2 with LoRA, distilbert and t5-small on Python's own help topics. Kill one,
 and run it again: FOLDER/out gets the same weights. It needs the `transformers` extra, and `peft`.
@@ -57,7 +57,7 @@ def seq2seq(dropout):
     return model, rows, transformers.DataCollatorForSeq2Seq(tokenizer), first_token
 
 
-def main(task, folder, no_dropout):
+def main(task, folder, no_dropout, cpu):
     transformers.set_seed(0)
     model, rows, collator, metrics = TASKS[task](0.0 if no_dropout else 0.1)
     args = transformers.Seq2SeqTrainingArguments(
@@ -74,6 +74,7 @@ def main(task, folder, no_dropout):
         predict_with_generate=True,
         generation_max_length=8,
         disable_tqdm=True,
+        use_cpu=cpu,
     )
     trainer = (Seq2SeqTrainer if task == "seq2seq" else Trainer)(
         model=model,
@@ -94,4 +95,5 @@ if __name__ == "__main__":
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("folder", help="for checkpoints and the trained model")
     parser.add_argument("--no-dropout", action="store_true")
+    parser.add_argument("--cpu", action="store_true", help="use no GPU, even if there is one")
     main(**vars(parser.parse_args()))

@@ -93,7 +93,8 @@ def flag(tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_launcher(monkeypatch):
-    """These tests may themselves be running in a job."""
+    """These tests may themselves be running in a job, or for a user who has a token."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", "/nonexistent")
     for name in list(os.environ):
         if name.startswith(("COORDINATOR_", "SLURM_", "TF_CONFIG")):
             monkeypatch.delenv(name)

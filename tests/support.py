@@ -21,9 +21,9 @@ ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "coordinator"]
 
 
-def wait_until(condition):
+def wait_until(condition, seconds=PATIENCE):
     """Poll for a state that another process brings about, and return it."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"{condition} never held"
         time.sleep(0.002)

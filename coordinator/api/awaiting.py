@@ -5,7 +5,7 @@ import itertools
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, Unpack, overload
 
 import anyio.abc
 import sniffio
@@ -155,7 +155,7 @@ class AsyncCoordinator(BaseCoordinator[Async]):
         max_staleness: int = 0,
         backups: bool | None = None,
         skip: ErrorKinds = (),
-        checkpoints: "Checkpoints[Async] | None" = None,
+        checkpoints: "Checkpoints[Async] | Literal[False] | None" = None,
         save_seconds: float = 60.0,
         save_on: int | Iterable[int] = (),
         kwargs: Keywords = None,

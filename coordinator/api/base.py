@@ -16,6 +16,7 @@ from coordinator.api.streams import Mapped
 from coordinator.clusters.base import Cluster, random_id
 from coordinator.core import Settings, Statistics, StepPlan
 from coordinator.extras import require
+from coordinator.launch import current_launch, news
 from coordinator.observing.views import MetricsTarget, open_views
 from coordinator.runtime.loop import Runtime
 from coordinator.runtime.modes import Blocking, Mode
@@ -91,7 +92,8 @@ class BaseCoordinator(HasMode[M]):
             threads_per_server: The same for servers. By default they run your methods and
                 optimizers on as many as a worker has, and add up tensors on the host's spare cores.
             gpus_per_worker: How many of its host's GPUs each worker sees. With a fraction,
-                workers share one. By default each sees them all.
+                workers share one. By default a cluster's hosts give each worker one, and workers on
+                this machine see them all.
             async_backend: The loop for `async def` closures that mention neither asyncio nor trio.
             progress: Show a bar, in a terminal or a notebook.
             trace: Where to write a Chrome trace, for Perfetto or `coordinator timeline`.
@@ -102,7 +104,11 @@ class BaseCoordinator(HasMode[M]):
         if workers is not None:
             workers = checks.size("workers", workers)
         fixed_env = {} if env is None or callable(env) else checks.environment(env)
-        gpus = arguments.gpus(gpus_per_worker)
+        launch, gpus = current_launch(), arguments.gpus(gpus_per_worker)
+        if launch and cluster is None and gpus is None:
+            gpus = launch.gpus_per_worker
+        if launch and launch.listens and cluster is None and workers:
+            launch.say(f"the script asks for {workers} worker(s), so no more than that are used")
         hosts, workers = arguments.choose_hosts(cluster, workers, gpus, fixed_env)
         if async_backend not in (None, "asyncio", "trio"):
             raise ValueError(f"`async_backend` must be 'asyncio' or 'trio', not {async_backend!r}")
@@ -117,6 +123,7 @@ class BaseCoordinator(HasMode[M]):
             grace=checks.seconds("grace", grace),
             heartbeat_timeout=arguments.positive("heartbeat_timeout", heartbeat_timeout),
             start_timeout=arguments.positive("start_timeout", start_timeout),
+            host_timeout=hosts.host_timeout,
             server_timeout=arguments.positive("server_timeout", server_timeout),
             setup=arguments.packed("setup", setup),
             has_env_function=callable(env),
@@ -157,6 +164,8 @@ class BaseCoordinator(HasMode[M]):
             has_own_gpus = gpus is not None or callable(env) or hosts.assigns_gpus or workers == 1
             self._session.shares_every_gpu = not has_own_gpus
             self._session.has_fixed_threads = threads_per_worker is not None
+            if launch:
+                runtime.observers.append(partial(news.tell, launch.say, hosts.is_one_machine))
             for view in views:
                 view.attach(runtime)
             self._session.on_close.push(opened.pop_all())
@@ -255,7 +264,14 @@ class BaseCoordinator(HasMode[M]):
         save_seconds: float,
         save_on: object,
     ) -> Steps:
-        session, signals, saves = self._session, CaughtSignals(save_on), None
+        session, saves = self._session, None
+        if checkpoints is False:
+            checkpoints = None
+        elif launch := current_launch():
+            from coordinator.api.launched import saving_under
+
+            checkpoints, save_on = saving_under(launch, session, checkpoints, save_on)
+        signals = CaughtSignals(save_on)
         seconds = checks.seconds("save_seconds", save_seconds)
         session.waits.check_open()
         before = session.save_left_loop

@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
 from coordinator.api.base import BaseCoordinator, Keywords
 from coordinator.api.partial_runs import PartialRun
@@ -181,7 +181,7 @@ class Coordinator(BaseCoordinator[Sync]):
         max_staleness: int = 0,
         backups: bool | None = None,
         skip: ErrorKinds = (),
-        checkpoints: "Checkpoints[Sync] | None" = None,
+        checkpoints: "Checkpoints[Sync] | Literal[False] | None" = None,
         save_seconds: float = 60.0,
         save_on: int | Iterable[int] = (),
         kwargs: Keywords = None,
@@ -201,6 +201,7 @@ class Coordinator(BaseCoordinator[Sync]):
             skip: Classes of errors. A micro-batch that fails with one is left out of its step, uses
                 up its records, and is listed in `step.skipped`.
             checkpoints: Resume from these, save to them, and go back to them after a lost server.
+                `coordinator run --checkpoints` puts its own in their place, unless this is False.
             save_seconds: The time between saves.
             save_on: Signals at which to save and raise `SystemExit`, such as `signal.SIGTERM`.
         """

@@ -47,7 +47,8 @@ class Session:
         self.on_close = ExitStack()
         self.shares_every_gpu = False  # Whether several workers may all see the same GPUs.
         self.has_fixed_threads = False
-        self._hosts = hosts
+        self.launched_folders: dict[str, Folder] = {}  # By the folders that they stand in for.
+        self.hosts = hosts
         self._steps: weakref.ref[Steps] | None = None
         self._folders: dict[str, Folder] = {}
 
@@ -87,10 +88,10 @@ class Session:
 
     async def serve(self, started: Callable[[], object] = lambda: None) -> None:
         with self.on_close:
-            await self.runtime.run(self._hosts.serve, self._hosts.close, started)
+            await self.runtime.run(self.hosts.serve, self.hosts.close, started)
 
     async def started(self) -> None:
-        if self._hosts.starts_at_once:
+        if self.hosts.starts_at_once:
             core = self.core
             await self.waits.until(
                 lambda: core.error or core.is_launched(), Topic.FLEET, Topic.PHASE
@@ -103,7 +104,7 @@ class Session:
 
         A running closure only gets a warning, since it may itself be waiting for the script.
         """
-        if not self._hosts.is_in_process:
+        if not self.hosts.is_in_process:
             return
         core = self.core
         in_time = await self.waits.until(
@@ -125,7 +126,7 @@ class Session:
     def resize(self, workers: int) -> None:
         workers = checks.size("workers", workers)
         self.waits.check_open()
-        self._hosts.resize(workers)
+        self.hosts.resize(workers)
         self.runtime.send(self.core.resize, workers)
 
     def adopt_folder(self, opened: "Folder") -> "Folder":

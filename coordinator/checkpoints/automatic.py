@@ -58,7 +58,10 @@ class AutomaticSaves:
         if await self._should_resume():
             self._floor = None
             if await self._restore():
-                self.has_resumed = True
+                self.has_resumed, path = True, self._folder.location
+                self._waits.call(
+                    core.effects.log, "steps_resumed", step=core.global_step, path=path
+                )
                 return
             self._floor = core.edits
         if core.has_partial_step and self._checkpointer.newest(self._folder):

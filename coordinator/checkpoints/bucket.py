@@ -45,9 +45,7 @@ class Bucket:
         self.release = self._lock.release
 
     def claim(self) -> None:
-        if self._has_directories:
-            with self._client() as fs:
-                fs.makedirs(self._root, exist_ok=True)
+        self.make("")
         self._lock.claim()
 
     def directories(self) -> list[str]:
@@ -93,6 +91,11 @@ class Bucket:
             if self._has_directories:
                 fs.mkdir(self._key(directory), create_parents=False)
             fs.pipe_file(self._key(directory, name), data, mode="create")
+
+    def make(self, directory: str) -> None:
+        if self._has_directories:
+            with self._client() as fs:
+                fs.makedirs(self._key(directory).rstrip("/"), exist_ok=True)
 
     def write(self, directory: str, name: str, pieces: Iterable[Piece]) -> str:
         checksum = Checksum()

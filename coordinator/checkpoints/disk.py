@@ -57,6 +57,9 @@ class Disk:
             self.remove(directory, [name])
             raise
 
+    def make(self, directory: str) -> None:
+        _make_directory(self._root / directory)
+
     def write(self, directory: str, name: str, pieces: Iterable[Piece]) -> str:
         return write_file(self.place, directory, name, pieces)
 

@@ -66,6 +66,13 @@ class Verdict:
     problem: str | None
 
 
+def open_store(where: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Store:
+    path = os.fspath(where).removeprefix("file://").removeprefix("local://")
+    if not path:
+        raise ValueError("the checkpoint path is empty; give a folder or a URL")
+    return Bucket(path, options or {}) if "://" in path else Disk(path)
+
+
 class Folder:
     """The checkpoints under a path or an fsspec URL. Any thread may call any method.
 
@@ -80,10 +87,7 @@ class Folder:
     ) -> None:
         if keep is not None and (not isinstance(keep, int) or keep <= 0):
             raise ValueError(f"keep must be 1 or more, or None to keep all; got {keep!r}")
-        path = os.fspath(path_or_url).removeprefix("file://").removeprefix("local://")
-        if not path:
-            raise ValueError("the checkpoint path is empty; give a folder or a URL")
-        self._store: Store = Bucket(path, storage_options or {}) if "://" in path else Disk(path)
+        self._store = open_store(path_or_url, storage_options)
         self._writing = threading.Lock()
         self._history = History(self._store)
         self.keep = keep

@@ -164,3 +164,7 @@ def folder_of(checkpoints: object, checkpointer: Checkpointer) -> Folder:
     if checkpoints._checkpointer is not checkpointer:  # noqa: SLF001
         raise ValueError("these `checkpoints` belong to another coordinator")
     return checkpoints._folder  # noqa: SLF001
+
+
+def redirect(checkpoints: Checkpoints[Any], folder: Folder) -> None:
+    checkpoints._folder = folder  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""What checkpoints need from the place that holds them: directories of files, one level deep."""
+"""What checkpoints need from the place that holds them: directories of files."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -29,6 +29,9 @@ class Store(Protocol):
 
     def begin(self, directory: str, name: str, data: bytes) -> None:
         """Starts a directory with its first file. Of two racing calls, one fails."""
+
+    def make(self, directory: str) -> None:
+        """Lets files be written there, if they cannot be yet. The name may have slashes."""
 
     def write(self, directory: str, name: str, pieces: Iterable[Piece]) -> str:
         """Writes a new file, and returns its SHA-256."""

@@ -3,11 +3,12 @@
 import math
 import os
 import random
-import runpy
 import sys
 from functools import partial
 
 import click
+
+from coordinator.cli.scripts import run_script, script_argument, script_arguments
 
 
 def _seconds(context: click.Context, parameter: click.Parameter, value: float) -> float:
@@ -34,8 +35,8 @@ def _seconds(context: click.Context, parameter: click.Parameter, value: float) -
 # These two are how --compare starts each of its runs.
 @click.option("--journal", hidden=True)
 @click.option("--calm", is_flag=True, hidden=True)
-@click.argument("script", type=click.Path(exists=True, dir_okay=False))
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@script_argument
+@script_arguments
 def chaos(
     every: float,
     freeze_for: float,
@@ -72,33 +73,17 @@ def chaos(
         sys.exit(comparison.compare(options, [os.path.abspath(script), *arguments]))
     if journal is not None:
         witnesses.append(partial(comparison.write, journal))
-    # It runs in this process, so that its coordinators can say which processes are theirs.
-    sys.argv = [script, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     seed = random.SystemRandom().randrange(10**6) if seed is None else seed
     saboteur = Saboteur(
         math.inf if calm else every, freeze_for, [only] if only else ["kill", "freeze"], seed, hosts
     )
-    try:
-        with saboteur:
-            runpy.run_path(script, run_name="__main__")
-    except SystemExit as exit:
-        if exit.code:
-            raise
-    except (Exception, KeyboardInterrupt) as error:
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_globals.get("__name__") in (
-            __name__,
-            "runpy",
-        ):
-            frames = frames.tb_next
-        # Click would reword some errors, so the traceback is printed here.
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
-    finally:
-        done = saboteur.done
-        if not calm:
-            log(f"{done['kill']} killed and {done['freeze']} frozen, with --seed {seed}")
+    with saboteur:
+        status = run_script(script, arguments)
+    done = saboteur.done
+    if not calm:
+        log(f"{done['kill']} killed and {done['freeze']} frozen, with --seed {seed}")
+    if status:
+        sys.exit(status)
     if not (done or calm):
         victim = "host" if hosts else "worker"
         log(f"no {victim} was hurt, so this shows nothing. Try a smaller --every, or a longer run.")

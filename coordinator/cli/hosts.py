@@ -3,13 +3,16 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
+from coordinator.cli.options import credentials_of, say, tls_option, token_option
 from workers.common.machine.hashing import HASH_SEED, with_hash_seed
+from workers.wire.transport.tcp import Address
 
 _OPTIONS = [
     click.option(
@@ -18,16 +21,19 @@ _OPTIONS = [
         help="The coordinator. By default COORDINATOR_ADDRESS, TF_CONFIG or Slurm says where.",
     ),
     click.option("--spec", metavar="FILE", help="A file in TF_CONFIG's form, to go by instead."),
+    token_option,
+    tls_option,
     click.option(
-        "--token-file",
-        metavar="FILE",
-        help="The shared token. By default COORDINATOR_TOKEN or COORDINATOR_TOKEN_FILE.",
+        "--port",
+        type=click.IntRange(1, 65535),
+        help="The one port at which other hosts reach this one. By default its servers each take "
+        "a free one.",
     ),
     click.option(
-        "--tls",
-        metavar="FOLDER|off",
-        help="A folder with tls.crt, tls.key and, unless self-signed, ca.crt; or `off` to encrypt "
-        "nothing. By default COORDINATOR_TLS, or else encryption that needs only the token.",
+        "--advertise",
+        metavar="HOST[:PORT]",
+        help="Where other hosts reach this one. By default that is the address from which it "
+        "reaches the coordinator.",
     ),
     click.option(
         "--timeout",
@@ -77,7 +83,7 @@ def _host_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--workers",
     type=click.IntRange(1),
-    show_default="one for each usable core, or as many as fit its GPUs",
+    show_default="one for each GPU, or with none one for each usable core",
     help="How many workers this host can hold.",
 )
 @click.option(
@@ -109,6 +115,8 @@ def _serve(
     tls: str | None,
     parent: int | None,
     cloud_notice: str | None,
+    port: int | None,
+    advertise: str | None,
     **options: Any,
 ) -> None:
     is_the_command = sys.argv[1:2] in (["worker"], ["server"])  # And not a call from a program.
@@ -117,20 +125,21 @@ def _serve(
 
     from coordinator.clusters.spec import Spec, find_spec
     from workers.common.machine import process_tree
+    from workers.supervisor.doorway import Doorway
     from workers.supervisor.remote import CannotServe, Host
-    from workers.wire.transport.credentials import TOKEN, Credentials
-    from workers.wire.transport.tcp import Address
+    from workers.wire.transport.credentials import TOKEN
 
     if parent is not None:
         process_tree.die_with(parent)
     try:
         found = Spec(Address.parse(connect), "--connect") if connect else find_spec(spec)
         found.check_task(job)
-        credentials = Credentials(None, token_file, tls)
+        credentials = credentials_of(token_file, tls)
+        advertised = None if advertise is None else _advertised(advertise, port)
         if cloud_notice:
             from workers.supervisor import clouds
 
-            options["watch_cloud"] = partial(clouds.watch, clouds.reach(cloud_notice), _log)
+            options["watch_cloud"] = partial(clouds.watch, clouds.reach(cloud_notice), say)
     except (TypeError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     if not found.coordinator.host:
@@ -139,11 +148,28 @@ def _serve(
     os.environ.pop(TOKEN, None)  # Closures may log their environment, or pass it on.
     if takes_servers is None:
         takes_servers = "ps" not in found.jobs
+    if port or advertised:
+        try:
+            options["doorway"] = Doorway(port or 0, advertised)
+        except OSError as error:
+            problem = f"cannot listen on port {port}: {os.strerror(error.errno or 0)}"
+            raise click.ClickException(f"{problem}. Give each host a free --port.") from None
     try:
-        Host(found.coordinator, credentials, workers, takes_servers, log=_log, **options).serve()
+        Host(found.coordinator, credentials, workers, takes_servers, log=say, **options).serve()
     except CannotServe as error:
         raise click.ClickException(str(error)) from None
 
 
-def _log(text: str) -> None:
-    click.echo(f"coordinator: {text}", err=True)
+def _advertised(text: str, port: int | None) -> Address:
+    """Its port is 0 unless the text names one."""
+    for whole in (text, f"{text.strip()}:0", f"[{text.strip()}]:0"):
+        with suppress(ValueError):
+            address = Address.parse(whole)
+            break
+    else:
+        raise ValueError(f"--advertise takes HOST or HOST:PORT, as in 203.0.113.5, not {text!r}")
+    if address.is_everywhere:
+        raise ValueError(f"--advertise needs an address that other hosts can dial, not {text!r}")
+    if address.port and not port:
+        raise ValueError(f"--advertise names port {address.port}. Say with --port where it leads.")
+    return address

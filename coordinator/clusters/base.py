@@ -18,6 +18,7 @@ class HostProvider:
     is_one_machine = False
     is_in_process = False  # Whether workers and servers are threads of the user's process.
     assigns_gpus = False  # Whether the cluster itself gives each worker its own GPUs.
+    host_timeout: float | None = None  # If set, it replaces `start_timeout` while no host is there.
     driver = Driver()
 
     def default_workers(self) -> int | None:
@@ -40,7 +41,7 @@ class HostProvider:
         """This is called after every connection has been closed. It must leave nothing behind."""
 
 
-# `coordinator chaos` puts a factory here, to supply hosts to coordinators that have no cluster.
+# `coordinator run` and `chaos` put a factory here, for the coordinators that have no cluster.
 stand_ins: list[Callable[[], HostProvider]] = []
 
 

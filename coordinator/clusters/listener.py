@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from coordinator.clusters import sources, versions
+from coordinator.clusters.gpus import GpuRule
 from coordinator.logs import log
 from coordinator.runtime.loop import Runtime
 from workers.common.machine import limits
@@ -49,19 +50,28 @@ class HostSession:
     halves: dict[int | None, tuple[Attach, Link]] = field(default_factory=dict)
 
 
+def listen(address: tcp.Address) -> socket.socket:
+    try:
+        return tcp.listen(address)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise OSError(
+            error.errno,
+            f"cannot listen on {address}: {cause}. Choose a port that is free (0 picks one) "
+            "and an address of this machine.",
+        ) from None
+
+
 class Listener:
     """Owns the listening socket and the hosts' sessions."""
 
-    def __init__(self, address: tcp.Address, credentials: Credentials) -> None:
-        try:
-            self._socket = tcp.listen(address)
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise OSError(
-                error.errno,
-                f"cannot listen on {address}: {cause}. Choose a port that is free (0 picks one) "
-                "and an address of this machine.",
-            ) from None
+    def __init__(
+        self, address: tcp.Address, credentials: Credentials, sock: socket.socket | None = None
+    ) -> None:
+        self._socket = sock or listen(address)
+        self.gpu_rule = GpuRule(follows_first_host=False)
+        # What the host that has a ticket is told when the coordinator closes.
+        self.goodbye: Callable[[bytes], Goodbye] = self._goodbye
         self.address = tcp.Address(address.host, self._socket.getsockname()[1])
         self.sessions: dict[bytes, HostSession] = {}  # Keyed by ticket.
         self.labels_seen: set[str] = set()
@@ -107,15 +117,15 @@ class Listener:
         with self._lock:
             in_transit, self._in_transit = self._in_transit, None
         for channel in in_transit or ():
-            _hang_up(channel, self._goodbye())
+            hang_up(channel, self.goodbye(b""))
         while self.sessions:
             session = self.sessions.popitem()[1]
             if session.keep_alive is not None:
-                _hang_up(session.keep_alive, self._goodbye())
+                hang_up(session.keep_alive, self.goodbye(session.ticket))
             for _, link in session.halves.values():
                 link.close()
 
-    def _goodbye(self) -> Goodbye:
+    def _goodbye(self, _: bytes) -> Goodbye:
         return Goodbye(has_script_failed=self._runtime.has_script_failed)
 
     # On the acceptor's threads
@@ -142,19 +152,19 @@ class Listener:
                 self._hand_over(channel, partial(self._resume, channel, ticket))
             case Join() if limits.is_near_limit(channel.socket.fileno()):
                 self._warn("files", f"Hosts are kept waiting: {limits.out_of_files()}.")
-                _hang_up(channel, None)
+                hang_up(channel, None)
             case Join():
-                self._check_versions(channel, note)
+                self._consider(channel, note)
 
     def _sources(self, module: str) -> Sources:
         found = self._sent.get(module) or sources.sources(module)
         return self._sent.setdefault(module, found) if found.files else found
 
-    def _check_versions(self, channel: Channel, join: Join) -> None:
-        ours = admission.versions()
-        if problem := versions.conflict(ours, join):
+    def _consider(self, channel: Channel, join: Join) -> None:
+        ours, config = admission.versions(), self._runtime.connections.configure
+        if problem := versions.conflict(ours, join) or self.gpu_rule.objection(join, config):
             self._warn(problem, f"A host was turned away: {problem}")
-            _hang_up(channel, Goodbye(problem))
+            hang_up(channel, Goodbye(problem))
             return
         if found := versions.differences(ours, join.versions):
             self._warn(found, f"Host {join.host} has {found}. Results and pickles may differ.")
@@ -173,7 +183,7 @@ class Listener:
 
         with self._lock:
             if self._in_transit is None:
-                _hang_up(channel, self._goodbye())
+                hang_up(channel, self.goodbye(b""))
                 return
             self._in_transit.add(channel)
         self._runtime.call_soon(take)
@@ -191,7 +201,7 @@ class Listener:
 
     def _resume(self, keep_alive: Channel, ticket: bytes) -> None:
         if (session := self.sessions.get(ticket)) is None:
-            _hang_up(keep_alive, Goodbye())
+            hang_up(keep_alive, Goodbye())
         else:
             self._runtime.core.peers.note_hang_up(session.host or 0, has_hung_up=False)
             self._close_keep_alive(session, None)
@@ -219,7 +229,7 @@ class Listener:
         keep_alive, session.keep_alive = session.keep_alive, None
         if keep_alive is not None:
             self._runtime.poller.unwatch(keep_alive.socket)
-            _hang_up(keep_alive, goodbye)
+            hang_up(keep_alive, goodbye)
 
     def _attach(self, channel: Channel, attach: Attach) -> None:
         # Peer ids start afresh in each run, so only the ticket shows that the caller is ours.
@@ -238,7 +248,7 @@ class Listener:
 
     def _lost(self, session: HostSession) -> None:
         if self._runtime.core.is_closed:
-            self.end(session, self._goodbye())
+            self.end(session, self.goodbye(session.ticket))
         elif session.has_started:
             self.end(session, None)
         else:  # If the host dialled again, it would only fail again.
@@ -269,7 +279,7 @@ def _has_hung_up(keep_alive: Channel) -> bool:
     return False
 
 
-def _hang_up(channel: Channel, goodbye: Goodbye | None) -> None:
+def hang_up(channel: Channel, goodbye: Goodbye | None) -> None:
     with channel.socket, suppress(OSError):
         if goodbye is not None:
             channel.allow(NOTE_SECONDS)

@@ -70,6 +70,8 @@ class ListeningCluster(Cluster):
 
 
 class _DiallingHosts(HostProvider):
+    assigns_gpus = True
+
     def __init__(self, address: Address, credentials: Credentials) -> None:
         self.address = address
         self._credentials = credentials

@@ -118,8 +118,15 @@ class Hosting(Queries):
         shared = {} if self._steps is None else self._resources.shared_values()
         step, seed, positions = self.global_step, self._training.seed, self.positions()
         counts = self._training.finished, self._training.closures, self.loop
-        captures, threads = self.ask_servers(asks), self._batches.threads.save()
+        captures, threads = self.ask_servers(asks), self.save_threads()
         return Moment(step, seed, positions, captures, *counts, threads, self.edits, shared)
+
+    def save_threads(self) -> dict[str, int]:
+        return self._batches.threads.save()
+
+    def load_threads(self, saved: dict[str, int]) -> None:
+        self._batches.threads.load(saved, self._staffing.hosts.values())
+        self._servers.ping(self._servers.by_id.values())  # It tells them their threads.
 
     def restore(
         self,
@@ -138,8 +145,7 @@ class Hosting(Queries):
         if checkpoint is not None:
             self._batches.resume_from(checkpoint)
             self._training.resume_from(moment, is_rollback)
-            self._batches.threads.load(moment.threads, self._staffing.hosts.values())
-            self._servers.ping(self._servers.by_id.values())  # It tells them their threads.
+            self.load_threads(moment.threads)
         by_server = self._directory.by_server(objects).items()
         return [self._router.ask(index, Commit(0, job, staged)) for index, staged in by_server]
 

@@ -16,6 +16,7 @@ class Settings:
     grace: float = 5.0
     heartbeat_timeout: float = 10.0
     start_timeout: float = 600.0
+    host_timeout: float | None = None
     server_timeout: float = 60.0
     setup: Payload | None = None
     has_env_function: bool = False
@@ -29,6 +30,12 @@ class Settings:
     async_backend: str = "asyncio"
     is_one_machine: bool = False
     is_traced: bool = False
+
+    def limit_for(self, has_host: bool) -> tuple[float, str]:
+        """How long work may wait for a process to be ready, and how a message says so."""
+        if has_host or self.host_timeout is None:
+            return self.start_timeout, f"`start_timeout` ({self.start_timeout:g} s)"
+        return self.host_timeout, f"{self.host_timeout / 3600:g} hours"
 
     @property
     def cut_seconds(self) -> float:

@@ -31,6 +31,7 @@ from coordinator.core.settings import Settings
 from coordinator.core.staffing import Staffing
 from coordinator.core.steps.loop import StepLoop
 from coordinator.core.steps.plan import StepPlan
+from coordinator.core.steps.timing import Timing
 from coordinator.core.timers import Timers
 from coordinator.core.training import Training
 from coordinator.core.watchdog import Watchdog
@@ -83,8 +84,10 @@ class CoordinatorState(Hosting):
         self._held_back: dict[Closure, None] = {}  # Gang members that have ended before the rest.
         self._open_runs = set()
         self._training = Training(settings.seed, settings.seeds_globals, settings.seeds_steps)
+        self._timing = Timing(scheduler)
         self._steps = self._checkpointer = None
         self._fenced_generation = self._generation_fence = 0
+        self._callers_saved_at: float | None = None
 
     # Time
 
@@ -134,7 +137,7 @@ class CoordinatorState(Hosting):
                 self._steps.advance()
                 if self._steps.is_closed and not self._steps.is_applying:
                     self._steps = None  # Its plan would keep the user's handles alive.
-                    self._replicas.outages.saved_at = None
+                    self._replicas.outages.saved_at = self._callers_saved_at
             if not (self._replicas.is_in_use and self._servers.has_news):
                 return
 
@@ -242,8 +245,10 @@ class CoordinatorState(Hosting):
         group = self._datasets.group(datasets) if datasets else None
         self._training.begin_loop(self.needs_restore)
         self._batches.threads.is_training = True
-        self._replicas.outages.saved_at = None
-        self._steps = StepLoop(self._scheduler, self._router, self._training, plan, group)
+        self._replicas.outages.saved_at = self._callers_saved_at
+        self._steps = StepLoop(
+            self._scheduler, self._router, self._training, self._timing, plan, group
+        )
         return self._steps
 
     def finish_steps(self) -> None:
@@ -255,6 +260,12 @@ class CoordinatorState(Hosting):
         if self._steps is not None and loop == self._training.loop:
             self._replicas.outages.saved_at = self._timers.now
             self._servers.note_news()
+
+    def note_callers_checkpoint(self, has_one: bool) -> None:
+        """The same for a caller that saves by itself, across all its loops until it says not."""
+        self._callers_saved_at = self._timers.now if has_one else None
+        self._replicas.outages.saved_at = self._callers_saved_at
+        self._servers.note_news()
 
     def note_failed_steps(self) -> None:
         self._training.has_loop_failed = True

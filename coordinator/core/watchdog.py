@@ -23,11 +23,12 @@ class Watchdog:
         self._effects, self._timers = scheduler.effects, scheduler.timers
         self._backlog, self._fleet = scheduler.backlog, scheduler.fleet
         self._staffing = staffing
-        self._limit = settings.start_timeout
+        self._settings = settings
         self._interval = min(
             CHECK_SECONDS, settings.heartbeat_timeout / 5, settings.server_timeout / 5
         )
         self._no_workers, self._all_awaiting = _Stopwatch(), _Stopwatch()
+        self._had_hosts = False
         self._timers.at(-math.inf, self._check)
 
     def _check(self) -> None:
@@ -36,16 +37,21 @@ class Watchdog:
         self._check_partial_runs()
 
     def _check_for_workers(self) -> None:
-        workers, queued, limit = self._fleet.workers.values(), self._backlog.count, self._limit
+        workers, queued = self._fleet.workers.values(), self._backlog.count
+        settings, has_hosts = self._settings, bool(self._staffing.hosts)
+        limit, within = settings.limit_for(has_hosts)
+        if settings.host_timeout is not None and has_hosts and not self._had_hosts:
+            self._no_workers.read(False, self._timers.now)  # Their workers get the whole limit.
+        self._had_hosts = has_hosts
         has_none = queued > 0 and all(each.preparing and not each.is_busy for each in workers)
         if has_none and not workers:
             self._staffing.try_again()  # Any error has been reported, or nothing would be queued.
         waited = self._no_workers.read(has_none, self._timers.now)
         if waited >= limit:
-            problem = f"no worker became ready within `start_timeout` ({limit:g} s)"
+            problem = f"no worker became ready within {within}"
             self._staffing.fail(f"{problem}. Check the cluster's hosts and `setup`.")
         elif not workers and waited >= min(WARN_SECONDS, limit / 2) and self._no_workers.warns():
-            self._effects.log("no_workers", WARNING, queued=queued, limit=limit)
+            self._effects.log("no_workers", WARNING, queued=queued, limit=limit, within=within)
 
     def _check_partial_runs(self) -> None:
         """This gives only a warning, since another of the user's threads may yet feed them."""

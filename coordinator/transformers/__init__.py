@@ -1,7 +1,7 @@
 """Hugging Face's `Trainer`, with its steps and evaluations on unreliable workers.
 
 The Trainer's own loop stays in the script, with its data, callbacks, logs and files. Only the model
-and the optimizer are hosted. All of this is built on the library's public names.
+and the optimizer are hosted. Apart from `internals` and `launched`, this uses only public names.
 """
 
 from coordinator.extras import require

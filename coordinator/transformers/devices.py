@@ -42,8 +42,14 @@ class Arithmetic(NamedTuple):
             torch.use_deterministic_algorithms(True)
 
 
-def of_worker() -> str:
+def of_worker(insists: bool) -> str:
     """Accelerate's own variable can name a device other than a GPU."""
+    has_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")[:1] not in ("", "-")
+    if insists and has_gpu and not torch.cuda.is_available():
+        raise RuntimeError(
+            f"this worker was given a GPU, but PyTorch {torch.__version__} cannot use it. Install "
+            "a build for CUDA on the hosts, or set `use_cpu=True`."
+        )
     return "cuda" if torch.cuda.is_available() else os.environ.get("ACCELERATE_TORCH_DEVICE", "cpu")
 
 

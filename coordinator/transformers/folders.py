@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 LIST_FILE = "coordinator_files.json"  # The size of each file, by its path in the folder.
+STATE = "trainer_state.json"
 
 _NAME = re.compile(r"(?:checkpoint|\.former)-(\d+)")
 _BEGUN = ".saving"
-_STATE = "trainer_state.json"
 _WRITTEN_TOGETHER = "optimizer.pt", "scheduler.pt"
 _WEIGHTS = "**/*.safetensors", "**/*model*.bin"
 
@@ -47,7 +47,7 @@ def seal(folder: Path) -> None:
 def flaw_of(folder: Path) -> str | None:
     """A checkpoint of the stock Trainer, or of an earlier release, has no list to go by."""
     try:
-        json.loads((folder / _STATE).read_bytes())  # Trainer writes this file last.
+        json.loads((folder / STATE).read_bytes())  # Trainer writes this file last.
         sizes = (
             json.loads((folder / LIST_FILE).read_bytes()) if (folder / LIST_FILE).exists() else {}
         )

@@ -23,7 +23,7 @@ from torch import Tensor
 
 import coordinator
 from coordinator import CancellationManager, ClosureCancelled
-from coordinator.transformers import devices, guards, patches, worker
+from coordinator.transformers import devices, guards, internals, local, patches, worker
 from coordinator.transformers.deferred import OutOfTurn
 from coordinator.transformers.hosting import Hosting
 from coordinator.transformers.kept import Kept
@@ -73,12 +73,15 @@ class Hosted:
         self._unsendable: list[Any] = []
         self._rehearsals, self._first_step = 0, c.global_step + 1
         self._notice, self._noticed_at = CancellationManager(self.stop), -1
+        self._has_checkpoint = False
         self._closed, self._thread = threading.Event(), threading.current_thread()
-        if trains and trainer.coordinator is not None:
+        if trains and local.is_on_hosts(trainer):
             threading.Thread(target=self._watch_for_notice, daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
+        if self._has_checkpoint:
+            internals.note_checkpoint(self._c, False)
         self._let_go()
 
     def step(self, batches: list[Any], items: Any) -> Iterator[Tensor]:
@@ -174,6 +177,13 @@ class Hosted:
     def gradient_norm(self) -> float | None:
         return None if self.hosting is None else self.hosting.gradient_norm()
 
+    def threads(self) -> dict[str, int]:
+        return internals.threads_of(self._c)
+
+    def note_checkpoint(self) -> None:
+        self._has_checkpoint = True
+        internals.note_checkpoint(self._c, True)
+
     def written(self) -> set[int]:
         """The ids of the hosted tensors that steps or the user's code have changed."""
         if (hosting := self.hosting) is not None:
@@ -219,7 +229,8 @@ class Hosted:
         original = Original(
             trainer, optimizer, extra, self._unsendable, partial(self._ask, patches.differing)
         )
-        device = "cpu" if trainer.args.use_cpu else self._ask(devices.of_worker)
+        insists = internals.gives_gpus(self._c)
+        device = "cpu" if trainer.args.use_cpu else self._ask(devices.of_worker, insists)
         self.hosting = Hosting(self._c, trainer, original, device, self._on_use)
         return self.hosting.push(extra, set(deferred), trains=trains)
 

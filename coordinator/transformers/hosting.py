@@ -41,6 +41,7 @@ class Hosting:
             clip_norm=None if own_clip else self._clip_norm,
             nonfinite="apply",
             replicated=True,
+            wire_dtype=trainer.wire_dtype,
             reduction="sum",  # `training_step` has already divided the loss.
         )
         self.copy = c.per_worker(partial(worker.TrainerCopy, original.packed))
@@ -84,7 +85,9 @@ class Hosting:
     def next_step(self) -> coordinator.Step[Any]:
         if self._loop is None:
             arguments = self.model, self.copy, self._batches
-            self._loop = self._c.steps(worker.train, *arguments, accumulate=self._width)
+            self._loop = self._c.steps(
+                worker.train, *arguments, accumulate=self._width, checkpoints=False
+            )
         try:
             return next(self._loop)  # type: ignore[no-any-return]
         except BaseException:

@@ -1,4 +1,4 @@
-"""The workers of a trainer that was given no coordinator.
+"""The workers of a trainer that was given no coordinator: this machine's, or `coordinator run`'s.
 
 They outlast a call, so that `evaluate` after `train` finds them running. They stop when their
 trainer is dropped, when another trainer starts its own, or when the program ends.
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from coordinator import Coordinator
+from coordinator.launch import current_launch
 from coordinator.transformers.pickling import is_installed
 
 CPU_WORKERS = 4
@@ -29,11 +30,12 @@ _idle: list[_Idle] = []  # There is at most one.
 
 
 @contextmanager
-def coordinator_of(trainer: Any) -> Iterator[Coordinator]:
+def coordinator_of(trainer: Any, threads: int | None = None) -> Iterator[Coordinator]:
+    """`threads` is how many each worker had in the run that is being resumed."""
     if trainer.coordinator is not None:
         yield trainer.coordinator
         return
-    options = _options(trainer.args)
+    options = _options(trainer.args, threads)
     if _idle and _idle[0].owner() is trainer and _idle[0].options == options:
         c = _idle.pop().c
     else:
@@ -59,13 +61,21 @@ def _close_soon(c: Coordinator) -> None:
         threading.Thread(target=c.close).start()
 
 
-def _options(args: Any) -> dict[str, Any]:
+def is_on_hosts(trainer: Any) -> bool:
+    launch = current_launch()
+    return trainer.coordinator is not None or bool(launch and launch.listens)
+
+
+def _options(args: Any, threads: int | None) -> dict[str, Any]:
+    launch = current_launch()
+    if launch and (launch.listens or launch.gpus_per_worker is not None):
+        return {"gpus_per_worker": 0 if args.use_cpu else None, "seed": args.seed}
     cores, gpus = len(os.sched_getaffinity(0)), 0 if args.use_cpu else torch.cuda.device_count()
     workers = gpus or min(CPU_WORKERS, cores, args.gradient_accumulation_steps)
     return {
         "workers": workers,
         "gpus_per_worker": 1 if gpus else None,
-        "threads_per_worker": max(cores // workers, 1),
+        "threads_per_worker": threads or max(cores // workers, 1),
         "seed": args.seed,
     }
 

@@ -27,8 +27,8 @@ from coordinator.transformers.watch import ITEMS, Edit, Watch
 from coordinator.transformers.worker import Brief, Outcome
 
 _STAYING = """
-    _eval_dataloaders _hosted _run _tr_loss _trial callback_handler compute_metrics eval_dataset
-    model_init train_dataset
+    _eval_dataloaders _hosted _launched _run _tr_loss _trial callback_handler compute_metrics
+    eval_dataset model_init train_dataset
 """
 _STAYING_KINDS = Optimizer, LRScheduler, DataLoader, coordinator.Coordinator
 _STATISTICS = "running_mean", "running_var", "num_batches_tracked"

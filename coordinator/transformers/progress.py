@@ -1,6 +1,6 @@
 """What a resumed run needs beside Trainer's own files. It is a stored format.
 
-Format 2 has added `losses`, `tensors` and `attributes`. Format 1 is read with their defaults.
+Format 2 has added the fields from `losses` on. Any that a file lacks has its default.
 """
 
 import dataclasses
@@ -36,6 +36,7 @@ class Progress:
     losses: Losses | None = None
     tensors: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # Trainer saves no such.
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)  # Batches changed these.
+    threads: dict[str, int] = dataclasses.field(default_factory=dict)  # The last bits follow them.
 
     def save(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         fields = dataclasses.asdict(self) | {"tensors": tensors}  # `asdict` would copy them.
@@ -52,3 +53,10 @@ def load(checkpoint: str | None) -> Progress | None:
     losses = fields.get("losses")
     parts = {"position": Position(**fields["position"]), "losses": losses and Losses(**losses)}
     return Progress(**fields | parts)
+
+
+def threads_in(checkpoint: object) -> dict[str, int]:
+    """The compute threads that the run's workers and servers had. The tensors are not read."""
+    if not isinstance(checkpoint, str) or not (file := Path(checkpoint, FILE)).exists():
+        return {}
+    return dict(torch.load(file, weights_only=True, mmap=True).get("threads", {}))

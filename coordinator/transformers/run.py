@@ -5,7 +5,7 @@ import dataclasses
 import signal
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 from transformers.trainer_callback import EarlyStoppingCallback, ExportableState, TrainerCallback
 
 from coordinator import ClosureCancelled
+from coordinator.launch import current_launch
 from coordinator.transformers import generators, loading, progress, reading
 from coordinator.transformers.hosted import Hosted
 from coordinator.transformers.progress import Losses, Progress
@@ -31,7 +32,12 @@ _HALF_A_STEP = (
 class Run:
     def __init__(self, trainer: Any, hosted: Hosted, checkpoint: str | None) -> None:
         self.resumed, self.progress = progress.load(checkpoint), Progress()
-        self.has_begun = self.is_terminated = False
+        self.has_begun = False
+        self.signal = 0  # The one that has told it to save and exit.
+        self.before_step: Callable[[], object] = lambda: None
+        self.on_save: Callable[[], object] = lambda: (
+            None
+        )  # Callbacks have added their files by then.
         self.failure: Exception | None = None  # An error that has left a state fit to be saved.
         self._trainer, self._hosted = trainer, hosted
         self._saved_step = self._first_step = 0
@@ -65,6 +71,7 @@ class Run:
                 "Trainer has not counted the last step, which was applied. Before transformers "
                 "5.27, a stream that ends must fill its last step: upgrade, or trim the stream."
             )
+        self.before_step()
         if not model.training:
             model.train()
         batches, items = self._samples
@@ -95,6 +102,8 @@ class Run:
             raise ValueError(_HALF_A_STEP)
         if event == "on_optimizer_step":
             hosted.behind = None
+        if event == "on_save":
+            self.on_save()
         if event == "on_train_begin":
             self._saved_step = self._first_step = self._trainer.state.global_step
             self._restore(self.resumed or Progress())
@@ -137,16 +146,16 @@ class Run:
     def _resumable_from(self, before: Progress | None) -> Iterator[None]:
         """A save during the block, or after its error, leaves the block's work to the resumed run.
 
-        SIGTERM may have ended a loader's processes too, so then any error counts as a cancel.
+        A signal may have ended a loader's processes too, so then any error counts as a cancel.
         """
         outer, self._unfinished = self._unfinished, before
         try:
             yield
         except Exception as error:
             self.failure = error if before and not self._hosted.behind else None
-            if not self.is_terminated:
+            if not self.signal:
                 raise
-            raise ClosureCancelled("SIGTERM has come") from error
+            raise ClosureCancelled("a signal has come") from error
         self._unfinished = outer
 
     def has_news(self) -> bool:
@@ -156,8 +165,9 @@ class Run:
     def save(self, folder: Path) -> None:
         tensors = {name: each.detach() for name, each in self._unsaved().items()}
         now = self._unfinished or self._now()
-        attributes = self._hosted.kept.settled()
-        dataclasses.replace(now, losses=self._sums(), attributes=attributes).save(folder, tensors)
+        kept, threads = self._hosted.kept.settled(), self._hosted.threads()
+        now = dataclasses.replace(now, losses=self._sums(), attributes=kept, threads=threads)
+        now.save(folder, tensors)
         self._saved_step, self._saved_names = self._trainer.state.global_step, set(tensors)
 
     def can_go_back(self) -> bool:
@@ -227,22 +237,26 @@ class Run:
                 vars(callback).update(state.get("attributes", ()))
 
     @contextmanager
-    def catching_sigterm(self) -> Iterator[None]:
+    def catching_signals(self) -> Iterator[None]:
         """A signal that leads to no save is passed on afterwards."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        self._take_over(signal.SIGTERM, self._on_sigterm)
+        launch = current_launch()
+        for number in {signal.SIGTERM, *(launch.signals() if launch else ())}:
+            self._take_over(number, self._on_signal)
         try:
             yield
         finally:
-            for number, former in self._handlers.items():
-                signal.signal(number, former)
-        if self.is_terminated:
-            signal.raise_signal(signal.SIGTERM)
+            for taken, former in self._handlers.items():
+                signal.signal(taken, former)
+        if self.signal:
+            signal.raise_signal(self.signal)
 
-    def _on_sigterm(self, *_: object) -> None:
-        self.is_terminated = True
+    def _on_signal(self, number: int, _: object) -> None:
+        self.signal = self.signal or number
+        if number == signal.SIGINT:  # A second Ctrl-C does not wait for the save.
+            signal.signal(number, self._handlers[number])
         # PyTorch's handler raises, wherever we then are, if a loader's process has got it too.
         self._take_over(signal.SIGCHLD, lambda *_: None)
         # The interrupted code may hold a lock that cancelling needs.

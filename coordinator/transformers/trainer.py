@@ -15,9 +15,20 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from coordinator import ClosureCancelled, Coordinator, ServerLost
-from coordinator.transformers import arguments, devices, folders, guards, loading, local
+from coordinator.transformers import (
+    arguments,
+    devices,
+    folders,
+    guards,
+    internals,
+    launched,
+    loading,
+    local,
+    progress,
+)
 from coordinator.transformers.evaluating import Predicted
 from coordinator.transformers.hosted import Hosted
+from coordinator.transformers.launched import Launched
 from coordinator.transformers.optimizers import refuse_own_step, unwrapped
 from coordinator.transformers.overrides import overridden, replaced
 from coordinator.transformers.reading import Position
@@ -38,19 +49,30 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     Args:
         coordinator: An open `Coordinator` to run on. Without one, the trainer opens its own on
-            this machine.
+            this machine, or on the hosts of `coordinator run`.
+        wire_dtype: With `torch.bfloat16`, gradients are sent and added in half the bytes.
     """
 
     _hosted: Hosted | None = None
     _run: Run | None = None
+    _launched: Launched | None = None
     _newest: str | None = None  # The checkpoint that a run goes back to if every replica is lost.
 
-    def __init__(self, *args: Any, coordinator: Coordinator | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        coordinator: Coordinator | None = None,
+        wire_dtype: torch.dtype | str | None = None,
+        **kwargs: Any,
+    ) -> None:
         if not isinstance(coordinator, Coordinator | None):
             raise TypeError(
                 f"`coordinator` must be a Coordinator, not {type(coordinator).__name__}"
             )
+        if wire_dtype not in (None, torch.bfloat16, "bfloat16"):
+            raise ValueError(f"`wire_dtype` must be torch.bfloat16 or None, not {wire_dtype!r}")
         arguments.check_trainer(type(self))
+        self.wire_dtype = wire_dtype
         self.coordinator, on_sigterm = coordinator, signal.getsignal(signal.SIGTERM)
         super().__init__(*args, **kwargs)
         for each in [each for each in vars(self).values() if isinstance(each, torch.nn.Module)]:
@@ -70,13 +92,20 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         arguments.check(self.args)
-        wanted, losses = resume_from_checkpoint, 0
+        wanted, trial = resume_from_checkpoint, args[0] if args else kwargs.get("trial")
         if wanted is True:
             wanted = get_last_checkpoint(self.args.output_dir) or True  # Trainer explains None.
         self._newest = (
             folders.to_resume(wanted) if isinstance(wanted, str | os.PathLike) else wanted
         )
-        with local.coordinator_of(self) as c:
+        with launched.training(self.args, trial) as its, replaced(self, _launched=its):
+            self._newest = its.choose(self._newest) if its else self._newest
+            return self._train_to_the_end(args, kwargs)
+
+    def _train_to_the_end(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        threads, losses = progress.threads_in(self._newest), 0
+        with local.coordinator_of(self, threads.get("worker")) as c:
+            internals.keep_threads(c, threads)
             while True:
                 checkpoint = self._newest or None
                 try:
@@ -127,12 +156,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         with ExitStack() as stack:
             hosted = stack.enter_context(closing(Hosted(self, c, trains=True)))
             run = Run(self, hosted, None if checkpoint is True else checkpoint)
-            hosted.on_notice = self._save_what_is_new
+            hosted.on_notice, run.on_save = self._save_what_is_new, self._upload
+            run.before_step = self._save_if_first
+            if checkpoint:
+                hosted.note_checkpoint()
             stack.enter_context(replaced(self, _hosted=hosted, _run=run))
             steps = {"get_batch_samples": run.get_batch_samples, "training_step": run.training_step}
             stack.enter_context(overridden(self, **steps))
             stack.enter_context(replaced(self.callback_handler, call_event=run.call_event))
-            stack.enter_context(run.catching_sigterm())
+            stack.enter_context(run.catching_signals())
             stack.enter_context(guards.Announcing())
             try:
                 return super().train(checkpoint, *args, **kwargs)
@@ -140,13 +172,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 self._newest = self._newest if run.can_go_back() else None
                 raise
             except BaseException as error:
-                if not (run.is_terminated and isinstance(error, ClosureCancelled)):
+                if not (run.signal and isinstance(error, ClosureCancelled)):
                     self._rescue(error)
                     raise
             if run.has_begun:
                 self._save_checkpoint(self.model, self._trial)
+                self._upload()
             hosted.hand_back()
-            raise SystemExit(128 + signal.SIGTERM)
+            raise SystemExit(128 + run.signal)
 
     def _rescue(self, error: BaseException) -> None:
         """Save the steps before a batch that has raised, and give the script its weights."""
@@ -164,7 +197,18 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         assert self._run is not None
         if has_news := self._run.has_news():
             self._save_checkpoint(self.model, self._trial)
+            self._upload()
         return has_news
+
+    def _save_if_first(self) -> None:
+        """A fleet may vanish whole, long before `save_steps`, and must leave a way back."""
+        saves = self.args.save_strategy != "no" and not self.args.save_only_model
+        if not self._newest and saves and self._launched and self._launched.listens:
+            self._save_what_is_new()
+
+    def _upload(self) -> None:
+        if self._launched is not None and self._newest:
+            self._launched.upload(Path(self._newest))
 
     # Trainer's private methods. `pyproject.toml` allows only versions that they were tested with.
 
@@ -176,6 +220,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         done = super()._init_training_state(*args, **kwargs)
         if self._run is None or (resumed := self._run.resumed) is None:
             return done
+        if best := self.state.best_model_checkpoint:  # The run may have had another `output_dir`.
+            here = Path(self.args.output_dir, Path(best).name)
+            self.state.best_model_checkpoint = (
+                str(here) if self._launched and here.is_dir() else best
+            )
         if self.args.ignore_data_skip:
             resumed.position, resumed.has_epoch_ended = Position(done[0]), False
         return resumed.position.epoch, resumed.position.batches
@@ -236,6 +285,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             super()._save_checkpoint(model, trial)
         if not self.args.save_only_model:
             self._newest = str(folder)
+            self._hosted.note_checkpoint()
 
     def _load_from_checkpoint(self, checkpoint: str, *args: Any, **kwargs: Any) -> None:
         with loading.weights_exactly(self.model, checkpoint):
@@ -253,8 +303,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         """From here on, the script's model is the one that counts."""
         assert self._hosted is not None and self._run is not None
-        if self._run.is_terminated:
-            raise ClosureCancelled("SIGTERM has come")
+        if self._run.signal:
+            raise ClosureCancelled("a signal has come")
         self._hosted.hand_back()
         # Trainer divides its sum by the steps since the last resume, which may be none.
         steps = max(self.state.global_step - getattr(self, "_initial_global_step", 0), 0.001)

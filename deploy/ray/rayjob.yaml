@@ -12,7 +12,7 @@ apiVersion: ray.io/v1
 kind: RayJob
 metadata: {name: digits}
 spec:
-  entrypoint: python -m deploy.train /checkpoints/digits --ray
+  entrypoint: python -m deploy.ray.train /checkpoints/digits
   shutdownAfterJobFinishes: true
   backoffLimit: 6  # After a lost head or a failed script, a new cluster resumes the run.
   rayClusterSpec:

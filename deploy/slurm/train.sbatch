@@ -1,8 +1,10 @@
 #!/bin/bash
 # From the repository's root, with the Python environment active:
-#   sbatch deploy/slurm/train.sbatch FOLDER
-#SBATCH --job-name=digits
+#   sbatch deploy/slurm/train.sbatch CHECKPOINTS [SCRIPT ARGUMENTS...]
+# CHECKPOINTS is a shared folder or a URL. The script is examples/trainer.py unless you name one.
+#SBATCH --job-name=trainer
 #SBATCH --ntasks=2
+#SBATCH --gpus-per-task=1
 #SBATCH --cpus-per-task=2
 #SBATCH --time=00:30:00
 #SBATCH --requeue
@@ -10,17 +12,22 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@120
 set -euo pipefail
+checkpoints=${1:?Give a folder or a URL for the checkpoints.}
+shift
+[ $# -gt 0 ] || set -- examples/trainer.py language "trainer-$SLURM_JOB_ID"
 
 # A token for this job alone. srun passes it on in the environment.
 unset COORDINATOR_TOKEN_FILE
 COORDINATOR_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export COORDINATOR_TOKEN
 
-# Each task is a host, and dials this node. One that dies does not take the others with it.
+# Each task is a host. It dials this node, at a port that follows from the job's id. One that dies
+# does not take the others with it.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=0 --no-kill \
-    coordinator worker --workers="$SLURM_CPUS_PER_TASK" &
+    coordinator worker &
 
-python -m deploy.train "${1:-run}" &
+coordinator run --listen ":$((20000 + SLURM_JOB_ID % 10000))" --gpus-per-worker 1 \
+    --checkpoints "$checkpoints" "$@" &
 script=$!
 
 # A preemption with a GraceTime sends TERM to the job's steps, and not to this batch script. So one

@@ -22,12 +22,19 @@ def manifests(name):
 
 
 def app_folder(path):
-    """Lay out the image's working directory, as the Dockerfile does."""
+    """Lay out the images' working directory, as the Dockerfile does."""
     after_workdir = (DEPLOY / "Dockerfile").read_text().partition("WORKDIR")[2]
     for source, folder in re.findall(r"^COPY (\S+) (\S+)$", after_workdir, re.MULTILINE):
         (path / folder).mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / source, path / folder)
     return path
+
+
+def with_quick_script(folder):
+    """Put the digits in the place of the recipes' Trainer script."""
+    source = (ROOT / "tests/clusters/digits_job.py").read_text()
+    (folder / "examples/trainer.py").write_text(source.replace("examples.digits", "digits"))
+    return folder
 
 
 @functools.cache

@@ -9,7 +9,6 @@ from contextlib import closing
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 
-from workers.common.machine import process_tree
 from workers.supervisor import notices
 from workers.wire.transport.tcp import Address
 
@@ -124,20 +123,17 @@ def reach(name: str) -> Cloud:
 
 
 def watch(cloud: Cloud, log: Callable[[str], object]) -> None:
-    """Turn the warning into SIGTERM. A process waits for it, since a host must fork safely."""
+    """Turn the warning into SIGTERM."""
     host = os.getpid()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, notices.ALL)  # The fork keeps them blocked.
-    if os.fork() == 0:
+
+    def pass_on() -> None:
+        _await_warning(cloud, log)
         try:
-            process_tree.die_with(host)
-            _await_warning(cloud, log)
-            try:
-                log("the cloud will take this machine back, so this host is leaving")
-            finally:
-                os.kill(host, signal.SIGTERM)
+            log("the cloud will take this machine back, so this host is leaving")
         finally:
-            os._exit(0)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            os.kill(host, signal.SIGTERM)
+
+    notices.fork_deaf(pass_on)
 
 
 def _await_warning(cloud: Cloud, log: Callable[[str], object]) -> None:

@@ -160,6 +160,8 @@ class Forks:
         env, per_worker = spawn.env | caps, config.gpus_per_worker
         if per_worker is not None and not spawn.is_server:
             env |= gpus.assign(self._users_env | env, per_worker, spawn.local_rank)
+        elif self._supervisor.deals_gpus and not (spawn.is_server or gpus.named(spawn.env)):
+            env |= gpus.deal(self._users_env, spawn.local_rank)
         return env
 
     def _as_server(self, arguments: SpawnArguments, spawn: Spawn) -> SpawnArguments:

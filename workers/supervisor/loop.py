@@ -79,10 +79,11 @@ class Supervisor:
     """Owns a host's workers and servers, and its copy of each shared value.
 
     `scratch` is an empty directory, which the supervisor removes when it ends. With `fits_gpus`,
-    it offers only as many of `workers` as its GPUs have room for.
+    it offers as many workers as its GPUs have room for, if it has any.
     """
 
     config: Configure
+    deals_gpus = False  # Whether each worker gets one GPU, as the script has not said otherwise.
 
     def __init__(
         self,
@@ -227,15 +228,18 @@ class Supervisor:
         if is_first:
             threads = env.get("OMP_NUM_THREADS", "")
             offer.cores, offer.threads = usable_cores(), int(threads) if threads.isdecimal() else 0
+            is_free = self._network.is_remote and not (self._has_own_gpus or gpus.named(config.env))
+            self.deals_gpus = is_free and config.gpus_per_worker is None and gpus.visible(env) > 0
         if is_first and self._fits_gpus and offer.workers:
-            offer.workers = gpus.fitting(env, config.gpus_per_worker, offer.workers)
+            fitting = gpus.fitting(env, config.gpus_per_worker, offer.workers)
+            offer.workers = gpus.visible(env) if self.deals_gpus else fitting
         try:
             if is_first:
                 offer.unforkable = self._launcher.configure(config, offer.workers or config.workers)
         except Exception as error:
             offer.failure = failures.capture(error, "Raised while importing `preload`.")
         offer.servers = self._servers()
-        if config.gpus_per_worker and not self._has_own_gpus:
+        if self.deals_gpus or (config.gpus_per_worker and not self._has_own_gpus):
             offer.gpus = gpus.identify(env)
         self.uplink.send(offer)
         if self._is_leaving:

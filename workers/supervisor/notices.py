@@ -4,9 +4,12 @@ The script may respond with a last save. So servers must survive these signals, 
 parent processes. Workers hold nothing to save, and keep the default of ending at once.
 """
 
+import os
 import signal
 from collections.abc import Callable, Iterable
 from types import FrameType
+
+from workers.common.machine import process_tree
 
 LEAVE = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)  # A remote host then leaves.
 ALL = (*LEAVE, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
@@ -31,6 +34,21 @@ def outlive() -> None:
 def restore_defaults() -> None:
     """Undo `outlive` in a fork. A handler that the user's own code has set since then is kept."""
     handle([number for number in ALL if signal.getsignal(number) is _ignore], signal.SIG_DFL)
+
+
+def fork_deaf(work: Callable[[], object]) -> None:
+    """Do the work in a child that hears none of these signals, and dies with this process.
+
+    A host cannot use a thread instead, since it must go on forking safely.
+    """
+    parent, mask = os.getpid(), signal.pthread_sigmask(signal.SIG_BLOCK, ALL)
+    if os.fork() == 0:
+        try:
+            process_tree.die_with(parent)
+            work()
+        finally:
+            os._exit(0)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _ignore(*_: object) -> None:

@@ -23,9 +23,10 @@ from typing import NoReturn
 
 import psutil
 
-from workers.common.machine import process_tree
+from workers.common.machine import gpus, process_tree
 from workers.common.machine.cores import usable_cores
 from workers.supervisor import notices
+from workers.supervisor.doorway import Doorway
 from workers.supervisor.forks import Forks
 from workers.supervisor.loop import Supervisor
 from workers.supervisor.modules import OwnModules
@@ -58,6 +59,7 @@ class Host:
     machine: str | None = None  # Hosts that name the same machine keep one replica between them.
     until_success: bool = False  # If true, exit with 0 only once the script has succeeded.
     stay: bool = False  # If true, serve one run after another.
+    doorway: Doorway | None = None
     watch_cloud: Callable[[], None] | None = None  # It is called once SIGTERM has its handler.
     _has_run_ended: bool = field(default=False, init=False)  # The latest, and without a failure.
     _supervisor: int | None = field(default=None, init=False)
@@ -85,13 +87,13 @@ class Host:
                 return
             if self._signal:
                 self._exit()
-            self._has_run_ended = goodbye is not None and not goodbye.has_script_failed
-            what = "saw the run end" if self._has_run_ended else "saw the script fail"
-            what = "lost the coordinator" if goodbye is None else what
+            self._has_run_ended = goodbye is not None and _is_success(goodbye)
+            what = "lost the coordinator" if goodbye is None else _news(goodbye)
             self.log(f"{what}, and stopped everything here; calling again")
 
     def _is_final(self, goodbye: Goodbye) -> bool:
-        return not (self.stay or (self.until_success and goodbye.has_script_failed))
+        is_retried = self.until_success and goodbye.has_script_failed
+        return not (self.stay or is_retried or goodbye.is_pause)
 
     def _exit(self) -> NoReturn:
         raise SystemExit(128 + self._signal if self.until_success else 0)
@@ -105,6 +107,8 @@ class Host:
 
     def _join(self) -> tuple[Channel, Welcome]:
         join = Join(socket.gethostname(), admission.versions(), self.label, self._ticket)
+        if self.workers != 0 and not self.label:  # Ray has chosen its hosts by their GPUs.
+            join.gpus, join.gpu_problem = gpus.working()
         deadline, pause = (self._lost_at or time.monotonic()) + self.timeout, FIRST_PAUSE_SECONDS
         self._lost_at = None
         while True:
@@ -119,6 +123,9 @@ class Host:
                 cause: object = (
                     f"its script has {'failed' if answer.has_script_failed else 'ended'}"
                 )
+                if answer.is_pause and not answer.has_script_failed:
+                    cause = "its script has yet to open one"
+                    deadline = time.monotonic() + self.timeout + MAX_PAUSE_SECONDS
             except handshake.Refused as error:
                 raise CannotServe(f"cannot join {self.coordinator}: {error}") from None
             except OSError as error:
@@ -228,7 +235,7 @@ class Host:
         try:
             os.setpgid(0, 0)  # Leave the host's group, so as to survive its killing and clean up.
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            route = Route(keep_alive, self.credentials, welcome, self.machine)
+            route = Route(keep_alive, self.credentials, welcome, self.machine, self.doorway)
             keep_alive.socket.close()
             modules = OwnModules(route.fetch, welcome.own_modules, f"{scratch}/modules")
             sys.meta_path.insert(0, modules)
@@ -262,3 +269,13 @@ class Host:
                 self.ready_file.unlink(missing_ok=True)
         except OSError as error:
             raise CannotServe(f"cannot write --ready-file: {error}. Pick another folder.") from None
+
+
+def _is_success(goodbye: Goodbye) -> bool:
+    return not (goodbye.has_script_failed or goodbye.is_pause)
+
+
+def _news(goodbye: Goodbye) -> str:
+    if goodbye.has_script_failed:
+        return "saw the script fail"
+    return "saw the coordinator close" if goodbye.is_pause else "saw the run end"

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from workers.supervisor.doorway import Doorway
 from workers.wire.transport import admission, network, tcp
 from workers.wire.transport.admission import Attach, Fetch, Sources, Welcome
 from workers.wire.transport.credentials import Credentials
@@ -31,13 +32,19 @@ class Route:
     is_remote = True
 
     def __init__(
-        self, keep_alive: Channel, credentials: Credentials, welcome: Welcome, machine: str | None
+        self,
+        keep_alive: Channel,
+        credentials: Credentials,
+        welcome: Welcome,
+        machine: str | None,
+        doorway: Doorway | None,
     ) -> None:
         self._coordinator = Address(*keep_alive.socket.getpeername()[:2])
         self._here = Address(keep_alive.socket.getsockname()[0], 0)
         if self._here.is_loopback and welcome.listens_everywhere:
             self._here = Address("", 0)  # Otherwise only this machine could reach its servers.
         self._credentials = credentials
+        self._doorway = doorway
         self._ticket = welcome.ticket
         self._machine = machine or os.urandom(16).hex()
 
@@ -60,9 +67,13 @@ class Route:
             return admission.receive(channel, Sources)
 
     def listen(self, poller: Poller, admit: Callable[[Link], object]) -> str:
-        listener = tcp.listen(self._here)
+        if self._doorway is None:
+            listener = tcp.listen(self._here)
+            address = str(Address(self._here.host, listener.getsockname()[1]))
+        else:
+            (host, port), (name, listener) = self._doorway.advertised, self._doorway.open_inbox()
+            address = f"{Address(host or self._here.host, port)}/{name}"
         network.answer(poller, listener, partial(tcp.accept, credentials=self._credentials), admit)
-        address = str(Address(self._here.host, listener.getsockname()[1]))
         if sys.platform == "linux":
             network.listen_locally(*self._local(address), poller, admit)
         return address
@@ -70,9 +81,11 @@ class Route:
     def dial(self, address: str) -> Link:
         with suppress(ConnectionError, FileNotFoundError):
             return network.dial_locally(*self._local(address))
-        host, port = Address.parse(address)
+        where, _, name = address.partition("/")
+        host, port = Address.parse(where)
         try:
-            return tcp.dial(Address(host or self._coordinator.host, port), self._credentials).link()
+            reached = Address(host or self._coordinator.host, port)
+            return tcp.dial(reached, self._credentials, name).link()
         except tcp.Unreachable as error:
             raise ConnectionError(f"{address} does not answer") from error
 

@@ -54,6 +54,7 @@ class MicroBatches:
         """
         attempt = self._attempts.running()
         assert attempt is not None
+        self._servers.network_seconds = 0.0
         try:
             returned = closure()
         except Exception as error:
@@ -120,6 +121,7 @@ class MicroBatches:
             self._deliver(attempt, totals, has_slots=False)
         attempt.contributions, attempt.drafts = {}, {}
         result.holder, result.contributed_to = self._servers.holder, homes
+        result.network_seconds = self._servers.network_seconds
 
     def _deliver(self, attempt: Attempt, totals: dict[Target, Payload], has_slots: bool) -> bool:
         outgoing = []

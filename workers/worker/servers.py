@@ -7,6 +7,7 @@ may then give this worker another replica, or its closure another worker.
 """
 
 import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from workers.common.errors import Interrupted, ServerLost
@@ -71,6 +72,7 @@ class ServerConnections:
         self._lock = system.lock()
         self._is_writing = self._is_disowned = False
         self._report_at = 0.0
+        self.network_seconds = 0.0  # The running micro-batch's wait for other hosts' servers.
 
     def home(self, handle: int) -> int:
         return self._coordinator.homes[handle]
@@ -136,7 +138,7 @@ class ServerConnections:
             by_index.setdefault(self._coordinator.homes[each.handle], []).append(each)
         if REPLICATED in by_index:
             self._coordinator.poll()  # There may be news that our replica has fallen behind.
-        servers = {}
+        servers, began = {}, self._system.now()
         for index, its_own in by_index.items():
             servers[index] = self._server_of(its_own[0])
         for index, its_own in by_index.items():
@@ -151,9 +153,14 @@ class ServerConnections:
                     self._attempts.restart_timeout(owner)
                     servers[index] = self._server_of(its_own[0])
                     self._begin(servers[index], index, its_own, owner)
+        if self._network.is_remote and self._is_any_far(servers.values()):
+            self.network_seconds += self._system.now() - began
         if REPLICATED in servers and self._is_writing:
             self.holder = servers[REPLICATED].id
         return [replies[each.request.number] for each in outgoing if each.request.number in replies]
+
+    def _is_any_far(self, servers: Iterable[Address]) -> bool:
+        return any(not self._links[each.id].is_local for each in servers if each.id in self._links)
 
     def _begin(
         self, server: Address, index: int, outgoing: list[Outgoing], owner: Attempt | None

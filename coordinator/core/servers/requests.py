@@ -118,9 +118,9 @@ class Servers:
             server = Server(next(self._ids), index)
             self.by_id[server.id] = self._by_index[index] = server
             server.lineage = server.id
-            limit = self._settings.start_timeout
-            server.deadline = self._timers.after(limit, partial(self._give_up_start, server))
-            self._timers.after(min(WARN_SECONDS, limit / 2), partial(self._warn_of_wait, server))
+            self._set_deadline(server)
+            patience = min(WARN_SECONDS, self._settings.start_timeout / 2)
+            self._timers.after(patience, partial(self._warn_of_wait, server))
             self.place()
         self._directory.follow(request)
         if server.held_back is None:
@@ -174,9 +174,11 @@ class Servers:
         """A host has come or has had notice, or a server needs a host."""
         self.has_news = self.may_be_misplaced = True
         self.lacks_hosts = self.lacks_hosts and self.best_host() is None
-        for server in self.numbered:
-            if server.host is None and (host := self.best_host()) is not None:
+        for server in [each for each in self.numbered if each.host is None]:
+            if (host := self.best_host()) is not None:
                 self._spawn(server, host, {})
+            if self._settings.host_timeout is not None:
+                self._set_deadline(server)
 
     def best_host(self) -> Host | None:
         willing = (host for host in self._staffing.hosts.values() if host.takes_servers)
@@ -222,18 +224,23 @@ class Servers:
             host.id, Spawn(server.id, True, env, self._staffing.size, label=server.label)
         )
 
+    def _set_deadline(self, server: Server) -> None:
+        server.deadline.stop()
+        limit, _ = self._settings.limit_for(server.host is not None)
+        server.deadline = self._timers.after(limit, partial(self._give_up_start, server))
+
     def _warn_of_wait(self, server: Server) -> None:
         if server.host is None and server.id in self.by_id:
             self._effects.warn(
                 f"server {server.index} is waiting for a host that takes servers, and will fail "
-                f"after `start_timeout` ({self._settings.start_timeout:g} s). Start one with "
+                f"after {self._settings.limit_for(has_host=False)[1]}. Start one with "
                 "`coordinator server`."
             )
 
     def _give_up_start(self, server: Server) -> None:
         self.lacks_hosts = server.host is None
-        limit = self._settings.start_timeout
-        self.lose(server, f"found no host within `start_timeout` ({limit:g} s)")
+        _, within = self._settings.limit_for(server.host is not None)
+        self.lose(server, f"found no host within {within}")
 
     def place_again(self, server: Server) -> None:
         """Its host has gone before it could start, so it has nothing to lose."""

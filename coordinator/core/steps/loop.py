@@ -19,6 +19,7 @@ from coordinator.core.steps.plan import Planner, StepPlan
 from coordinator.core.steps.rounds import Round
 from coordinator.core.steps.running import Running
 from coordinator.core.steps.skips import Skips
+from coordinator.core.steps.timing import Timing
 from coordinator.core.training import Training
 from workers.common.errors import ServerLost
 from workers.wire.protocol.base import Failure
@@ -44,6 +45,7 @@ class StepLoop:
         scheduler: Scheduler,
         router: Router,
         training: Training,
+        timing: Timing,
         plan: StepPlan,
         group: DatasetGroup | None,
     ) -> None:
@@ -52,6 +54,7 @@ class StepLoop:
         self._scheduler, self._queue, self._effects = scheduler, scheduler.queue, scheduler.effects
         self._router = router
         self._training = training
+        self._timing = timing
         self._plan = plan
         self._group = group
         self._rounds: deque[Round] = deque()
@@ -128,6 +131,8 @@ class StepLoop:
                     self._begin_commit()
             if self._commit is None:
                 return
+            if self._commit.stage is Stage.PREPARING:
+                self._rounds[0].applying_at = self._scheduler.timers.now
             self._commit.advance()
             if self._commit.is_with_servers:
                 return
@@ -192,6 +197,7 @@ class StepLoop:
             self._fail(ServerLost("a server was lost during the step. Restore a checkpoint."))
         else:
             seed = f"{self._training.seed} {round.step}" if self._training.seeds_steps else None
+            round.computed_at = round.applying_at = self._scheduler.timers.now
             self._commit = StepCommit(round.id, seed, self._router.ask)
             self._commit.begin(round.servers)
 
@@ -229,6 +235,8 @@ class StepLoop:
             if not round.skipped:
                 self._warn_of_idle_closures(round)
             self._effects.log("step_applied", DEBUG, step=round.step, epoch=round.epoch)
+            if not self._plan.max_staleness:  # Otherwise the parts of several steps overlap.
+                self._timing.note_step(round)
             self.outcome, self._is_requested = round, False
         self._origin = self._origin and self._present()
         if round.closures and not is_step:  # Later rounds were numbered as if it would count.

@@ -213,6 +213,8 @@ class MicroBatch(AnyWorker):
     def _count(self, closure: Closure, result: BatchResult) -> None:
         _, round, place, shard, _ = self.work
         round.servers.update(result.contributed_to)
+        round.busy_seconds += result.seconds
+        round.network_seconds += result.network_seconds
         start = shard and RunningShard(shard.group, shard.index, shard.positions)
         if shard is not None:
             closure.records = sum(reading.taken for reading in result.readings)

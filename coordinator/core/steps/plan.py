@@ -79,6 +79,7 @@ class Planner:
                 rounds.append(
                     Round(self._training.rounds, self._next_step, self._epochs[0], plan.skip)
                 )
+                rounds[-1].planned_at = self._scheduler.timers.now
                 self._training.rounds += 1
                 self._share_out(rounds[-1])
             is_full = self._fill(round := rounds[-1])

@@ -62,6 +62,13 @@ class Round:
     # Whether a rank that ran again has taken other records, or a skip is in doubt.
     is_misplanned: bool = False
     shares: Shares | None = None  # It has them if several replicas are to add it up.
+    # When it began, when its micro-batches had all ended, and when its sums had been made.
+    planned_at: float = 0.0
+    computed_at: float = 0.0
+    applying_at: float = 0.0
+    # What its micro-batches took together, and how much of that they waited for other machines.
+    busy_seconds: float = 0.0
+    network_seconds: float = 0.0
 
     @property
     def has_records(self) -> bool:

@@ -8,10 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 from coordinator import WorkerStartError
+from coordinator.clusters.gpus import GpuRule
 from tests.hosts import TOKEN
-from tests.support import fail
+from tests.support import fail, ready_workers
 from workers.common.machine import gpus
 from workers.common.machine.gpus import assign
+from workers.wire.protocol.supervisor import Configure
+from workers.wire.transport.admission import Join
 
 
 @pytest.mark.parametrize(
@@ -100,6 +103,63 @@ def test_by_default_there_are_no_more_workers_than_gpus(
         launch("worker", f"--connect={cluster.address}")
     assert c.schedule(os.getenv, "CUDA_VISIBLE_DEVICES").fetch() == "4"
     assert (len(c.statistics().workers), c.statistics().workers_lost) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "seen"),
+    [
+        ({}, [], ["4", "5", "6"]),
+        ({}, ["--workers=4"], ["4", "4", "5", "6"]),
+        ({"env": {"CUDA_VISIBLE_DEVICES": "4,5"}}, ["--workers=2"], ["4,5", "4,5"]),
+    ],
+)
+def test_a_host_gives_each_gpu_a_worker_unless_told_otherwise(
+    start, cluster, launch, options, arguments, seen
+):
+    c = start(cluster=cluster, **options)
+    env = {"COORDINATOR_TOKEN": TOKEN, "CUDA_VISIBLE_DEVICES": "4,5,6"}
+    launch("worker", f"--connect={cluster.address}", *arguments, env=env)
+    ready_workers(c, len(seen))
+    assert sorted(c.fetch(c.gang(len(seen), os.getenv, "CUDA_VISIBLE_DEVICES"))) == seen
+
+
+TORCH_WITH_TWO_GPUS = """
+from types import SimpleNamespace as Names
+version, cuda = Names(cuda={build}, hip=None), Names(device_count=lambda: 2)
+
+def ones(size, device):
+    if device not in {good}:
+        raise RuntimeError("the driver is too old\\nSee the manual.")
+    return Names(item=int)
+"""
+
+
+@pytest.mark.parametrize(
+    ("build", "good", "found"),
+    [
+        (13, ["cuda:1"], (2, "")),
+        (13, [], (0, "PyTorch could not run a kernel: the driver is too old")),
+        (None, [], (2, "")),  # The script may use another library.
+    ],
+)
+def test_gpus_work_if_a_kernel_runs_on_one(tmp_path, monkeypatch, build, good, found):
+    (tmp_path / "torch.py").write_text(TORCH_WITH_TWO_GPUS.format(build=build, good=good))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(gpus, "count", lambda: 2)
+    assert gpus.working.__wrapped__() == found
+
+
+@pytest.mark.parametrize(("kind", "is_problem"), [("0x030200", True), ("0x020000", False)])
+def test_a_card_without_its_driver_keeps_its_host_out(tmp_path, monkeypatch, kind, is_problem):
+    (tmp_path / "vendor").write_text("0x10de\n")
+    (tmp_path / "class").write_text(f"{kind}\n")
+    monkeypatch.setattr(gpus, "_PCI_DEVICES", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(gpus, "count", lambda: 0)
+    join, config = Join("a", None, "", b"", *gpus.working.__wrapped__()), Configure([], {}, 1, 1, 0)
+    objection = GpuRule(follows_first_host=True).objection(join, config)
+    assert ("has no driver" in (objection or "")) == is_problem
 
 
 class Devices:

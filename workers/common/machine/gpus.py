@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from workers.common.errors import WorkerStartError
@@ -15,7 +16,22 @@ from workers.common.errors import WorkerStartError
 _CUDA, _HIP, _ROCR = (f"{layer}_VISIBLE_DEVICES" for layer in ("CUDA", "HIP", "ROCR"))
 _OTHER_DRIVERS = "/dev/kfd", "/dev/dxg"  # These are ROCm's, and that of WSL2.
 _OUT_OF_MEMORY = 2  # CUDA and HIP have the same code for it.
-COUNT_SECONDS = 60.0
+COUNT_SECONDS = 120.0  # PyTorch may be slow to load from a new machine's disk.
+_PCI_DEVICES, _NVIDIA_DISPLAY = "/sys/bus/pci/devices/*", ("0x10de", "0x03")  # A vendor and class.
+# It fails if PyTorch is built for GPUs and can run a kernel on none of them.
+_TRIAL = """
+import importlib.util, sys
+if importlib.util.find_spec("torch"):
+    import torch
+    if torch.version.cuda or torch.version.hip:
+        for index in range(torch.cuda.device_count() or 1):
+            try:
+                torch.ones(1, device=f"cuda:{index}").item()
+                sys.exit()
+            except Exception as error:
+                problem = str(error).strip().partition("\\n")[0]
+        sys.exit(problem)
+"""
 
 are_for_workers = False  # If so, a tensor that is sent to this process lands on its CPU.
 
@@ -43,6 +59,33 @@ def fitting(env: Mapping[str, str], per_worker: float | None, workers: int) -> i
         return workers
     room = len(_visible(env)[1]) // math.ceil(per_worker) * _sharers(per_worker)
     return max(1, min(workers, room))
+
+
+def visible(env: Mapping[str, str]) -> int:
+    return len(_visible(env)[1])
+
+
+def deal(env: Mapping[str, str], local_rank: int) -> dict[str, str]:
+    """The environment that gives each worker one GPU in turn. It is empty if there is none."""
+    return assign(env, 1, local_rank % found) if (found := visible(env)) else {}
+
+
+@functools.cache
+def working() -> tuple[int, str]:
+    """How many GPUs this process may use. If it has some and none works, 0 and the reason."""
+    if not count():
+        is_unusable = not named(os.environ) and _has_nvidia_card()
+        return visible(os.environ), "its NVIDIA card has no driver or device file" * is_unusable
+    if not (found := visible(os.environ)):
+        return 0, ""
+    try:
+        trial = _run_apart(_TRIAL)
+    except subprocess.TimeoutExpired:
+        return 0, f"PyTorch could not run a kernel within {COUNT_SECONDS:g} s"
+    if trial.returncode:
+        cause = trial.stderr.strip().rpartition("\n")[2] or f"exit status {trial.returncode}"
+        return 0, f"PyTorch could not run a kernel: {cause}"
+    return found, ""
 
 
 def named(env: Mapping[str, str]) -> dict[str, str]:
@@ -73,9 +116,8 @@ def count() -> int:
     """Only NVIDIA's Linux driver has a file for each GPU. Otherwise PyTorch is asked, apart."""
     if (found := _nvidia()) or not any(map(os.path.exists, _OTHER_DRIVERS)):
         return len(found)
-    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
     try:
-        return int(subprocess.run(command, capture_output=True, timeout=COUNT_SECONDS).stdout)
+        return int(_run_apart("import torch; print(torch.cuda.device_count())").stdout)
     except (subprocess.TimeoutExpired, ValueError):
         return 0
 
@@ -87,6 +129,19 @@ def identify(env: Mapping[str, str]) -> str:
     """
     return ascii(
         [[env.get(name) for name in (_CUDA, _HIP, _ROCR)], _open_to_us("/dev/dri/*"), _nvidia()]
+    )
+
+
+def _run_apart(program: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-P", "-c", program]
+    return subprocess.run(command, capture_output=True, errors="replace", timeout=COUNT_SECONDS)
+
+
+def _has_nvidia_card() -> bool:
+    return any(
+        (Path(each, "vendor").read_text()[:6], Path(each, "class").read_text()[:4])
+        == _NVIDIA_DISPLAY
+        for each in glob.glob(_PCI_DEVICES)
     )
 
 

@@ -183,6 +183,7 @@ class BatchResult(Message):
     holder: int = 0  # The id of the replica that a micro-batch has left contributions with.
     rerun: Rerun = Rerun.NO
     is_device_error: bool = False  # Whether the failure came from the GPU or its driver.
+    network_seconds: float = 0.0  # For so long a micro-batch has waited for other hosts' servers.
 
 
 class Taken(Message):

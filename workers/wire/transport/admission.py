@@ -43,6 +43,8 @@ class Join(Note):
     versions: Versions
     label: str = ""  # The name by which whoever started the host, such as `RayCluster`, knows it.
     previous: bytes = b""  # The ticket of its last session, of which no process is left.
+    gpus: int | None = None  # How many its workers can use. It is None if it has no workers.
+    gpu_problem: str = ""  # Why that is 0, if the machine has a GPU.
 
 
 class Resume(Note):
@@ -59,10 +61,11 @@ class Welcome(Note):
 
 
 class Goodbye(Note):
-    """Tells a host not to dial again. With no `problem`, the host's work is simply over."""
+    """Ends a session, or refuses one. With no `problem`, the host's work is simply over."""
 
     problem: str = ""
     has_script_failed: bool = False  # If true, the script may be restarted by its launcher.
+    is_pause: bool = False  # If true, the script has no coordinator open, and the host must wait.
 
 
 class Attach(Note):

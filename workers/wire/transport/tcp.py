@@ -66,7 +66,8 @@ def listen(address: Address) -> socket.socket:
     return socket.create_server(where, family=family, backlog=socket.SOMAXCONN)
 
 
-def dial(address: Address, credentials: Credentials) -> handshake.Channel:
+def dial(address: Address, credentials: Credentials, name: str = "") -> handshake.Channel:
+    """`name` picks one of the servers that share the port."""
     try:
         sock = socket.create_connection(address, CONNECT_SECONDS)
     except TimeoutError:
@@ -75,6 +76,8 @@ def dial(address: Address, credentials: Credentials) -> handshake.Channel:
         if sock.getsockname() == sock.getpeername():  # TCP can connect a socket to itself.
             raise ConnectionRefusedError("nobody listens there")
         _tune(sock)
+        if name:
+            handshake.Channel(sock).write(name.encode())
         return credentials.prove(sock, dialled=True)
     except BaseException:
         sock.close()

@@ -351,14 +351,14 @@ class Replicas:
             self._effects.answer(pending, _lost(problem))
 
     def _wait_for_host(self, is_waiting: bool) -> None:
-        limit = self._settings.start_timeout
+        limit, within = self._settings.limit_for(has_host=False)
         if not is_waiting:
             self._host_deadline.stop()
             self._host_warning.stop()
         elif not self._host_deadline.is_running:
             warning = (
                 "a replicated object is waiting for a host that takes servers, and will fail after "
-                f"`start_timeout` ({limit:g} s). Start a host without `--no-servers`."
+                f"{within}. Start a host without `--no-servers`."
             )
             self._host_deadline = self._timers.after(limit, self._give_up)
             warn = partial(self._effects.warn, warning)
@@ -366,9 +366,8 @@ class Replicas:
 
     def _give_up(self) -> None:
         self._servers.lacks_hosts = True
-        self._fail_all(
-            f"no replica found a host within `start_timeout` ({self._settings.start_timeout:g} s)."
-        )
+        _, within = self._settings.limit_for(has_host=False)
+        self._fail_all(f"no replica found a host within {within}.")
 
 
 def _first_reply(replicas: list[Replica], sent: dict[Replica, Pending]) -> Reply | None:

@@ -1,0 +1,160 @@
+"""The Trainer under `coordinator run`, whose settings these tests put in place themselves."""
+
+import json
+import os
+import shutil
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+transformers = pytest.importorskip("transformers")
+
+import torch  # noqa: E402
+
+from coordinator import CheckpointError  # noqa: E402
+from coordinator.launch import Launch, launches  # noqa: E402
+from coordinator.launch.places import Places  # noqa: E402
+from coordinator.transformers import Trainer, progress  # noqa: E402
+from tests.transformers.jobs import On, assert_same_weights, language_job  # noqa: E402
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+
+@pytest.fixture
+def make(c, tmp_path):
+    def make(folder, *callbacks, wire_dtype=None, **options):
+        job = language_job(tmp_path / folder, 0.1, **{"save_steps": 3} | options)
+        return Trainer(**job, callbacks=[*callbacks], coordinator=c, wire_dtype=wire_dtype)
+
+    return make
+
+
+@pytest.fixture
+def run(tmp_path):
+    """One `coordinator run`. It gives what that has said."""
+
+    @contextmanager
+    def run(checkpoints=tmp_path / "far"):
+        said = []
+        places = checkpoints and Places(str(checkpoints), said.append)
+        launches.append(Launch(said.append, False, None, places))
+        try:
+            yield said
+        finally:
+            launches.clear()
+            assert not places or places.wait()
+
+    return run
+
+
+def at_step(step, number):
+    return On("on_step_end", lambda: os.kill(os.getpid(), number), [step])
+
+
+@pytest.mark.parametrize("given", [None, True])
+@pytest.mark.parametrize("place", [None, "far", "run"])
+def test_ctrl_c_saves_and_the_same_call_resumes(make, run, tmp_path, place, given):
+    (calm := make("calm")).train()
+    with run(place and tmp_path / place) as said, pytest.raises(SystemExit, match="130"):
+        make("run", at_step(4, signal.SIGINT)).train(given)
+    assert said[0].startswith("starting afresh")
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if place == "far":
+        shutil.rmtree(tmp_path / "run")
+    with run(place and tmp_path / place) as said:
+        (resumed := make("run")).train(given)
+    assert said[0] == f"resuming from {tmp_path / (place or 'run')}/checkpoint-4"
+    assert_same_weights(resumed, calm)
+
+
+def test_the_best_model_and_a_callbacks_file_outlast_the_disk(make, run, tmp_path):
+    def add_file(args, step):
+        (tmp_path / args.output_dir / f"checkpoint-{step}/notes.txt").write_text("mine")
+
+    options = {"load_best_model_at_end": True, "save_total_limit": 1}
+    options |= {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "learning_rate": 0.02}
+    (calm := make("calm", **options)).train()
+    assert calm.state.best_global_step < 6
+    with run(), pytest.raises(SystemExit):
+        make("monday", On("on_save", add_file), at_step(7, signal.SIGTERM), **options).train()
+    shutil.rmtree(tmp_path / "monday")
+    with run():
+        (resumed := make("tuesday", **options)).train()
+    assert_same_weights(resumed, calm)
+    best = tmp_path / f"far/checkpoint-{calm.state.best_global_step}"
+    assert {*(tmp_path / "far").glob("checkpoint-*")} == {best, tmp_path / "far/checkpoint-8"}
+    assert (best / "notes.txt").read_text() == "mine"
+
+
+def test_a_damaged_upload_gives_way_to_the_one_before_but_never_to_a_fresh_start(
+    make, run, tmp_path
+):
+    with run():
+        (first := make("first", save_total_limit=2)).train()
+    (tmp_path / "far/checkpoint-8/optimizer.pt").unlink()
+    with run() as said:
+        shutil.rmtree(tmp_path / "first")
+        (second := make("first", save_total_limit=2)).train()
+    assert "checkpoint-8 is damaged" in said[0] and said[1].endswith("far/checkpoint-6")
+    assert_same_weights(second, first)
+    for each in tmp_path.glob("far/*/optimizer.pt"):
+        each.write_text("rubbish")
+    shutil.rmtree(tmp_path / "first")
+    with run(), pytest.raises(CheckpointError, match=r"every checkpoint in .* is damaged"):
+        make("first").train()
+
+
+def test_the_scripts_own_checkpoint_counts_until_the_run_has_passed_it(make, run, tmp_path):
+    (calm := make("calm")).train()
+    start = tmp_path / "calm/checkpoint-3"
+    with run() as said, pytest.raises(SystemExit):
+        make("run", at_step(5, signal.SIGTERM)).train(start)
+    assert said[0] == f"resuming from {start}"
+    with run() as said:
+        (resumed := make("run")).train(start)
+    assert said[0].endswith("far/checkpoint-5")
+    assert_same_weights(resumed, calm)
+
+
+def test_two_trainings_in_one_folder_need_a_place_each(make, run, tmp_path):
+    with run():
+        for steps in (4, 2):
+            make("run", max_steps=steps).train()
+    state = json.loads((tmp_path / "far/2/checkpoint-2/trainer_state.json").read_text())
+    assert state["max_steps"] == 2 and (tmp_path / "far/checkpoint-4").is_dir()
+    with run(None), pytest.raises(ValueError, match="already trained in"):
+        for _ in range(2):
+            make("other", max_steps=1).train()
+
+
+def test_what_cannot_be_resumed_is_refused(make, run):
+    with run(), pytest.raises(ValueError, match="`save_only_model`"):
+        make("run", save_only_model=True).train()
+    with run(), pytest.raises(ValueError, match="`hyperparameter_search`"):
+        make("run").train(trial={})
+
+
+def test_gradients_in_bfloat16_give_close_but_other_weights(make):
+    (whole := make("whole")).train()
+    (halved := make("halved", wire_dtype=torch.bfloat16)).train()
+    losses = [[each["loss"] for each in job.state.log_history[:8]] for job in (whole, halved)]
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], abs=0.01)
+    with pytest.raises(ValueError, match=r"`wire_dtype` must be torch\.bfloat16"):
+        make("half", wire_dtype=torch.float16)
+
+
+def test_a_resumed_run_has_the_threads_that_it_began_with(make, start, tmp_path):
+    class Counting(Trainer):
+        def compute_loss(self, *args, **kwargs):
+            self.threads = torch.get_num_threads()
+            return super().compute_loss(*args, **kwargs)
+
+    make("run").train()
+    checkpoint = str(tmp_path / "run/checkpoint-6")
+    assert progress.threads_in(checkpoint) == {"worker": 1, "server": 1}
+    state = torch.load(file := f"{checkpoint}/{progress.FILE}")
+    torch.save(state | {"threads": {"worker": 3, "server": 1}}, file)
+    c = start(1, preload=["coordinator.transformers"])
+    (resumed := Counting(**language_job(tmp_path / "run"), coordinator=c)).train(checkpoint)
+    assert resumed.threads == 3
