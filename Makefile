@@ -42,12 +42,13 @@ test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/python -m pytest $(QUICK) $(ARGS)
 
 # The oldest transformers that pyproject.toml allows goes in a folder that comes first on the path.
-# Its huggingface_hub lacks the pytest plugin that the newer one has registered.
+# Its huggingface_hub lacks the pytest plugin that the newer one has registered, and its Mamba
+# downloads a kernel.
 test-lowest-transformers: $(VENV)/.with-test-all
 	$(BIN)/python -m pip install --quiet --upgrade --target $(OLDEST) "transformers[kernels]==5.3.0"
 	$(BIN)/python -m pip install --quiet --upgrade --target $(OLDEST) --no-deps accelerate==1.12.0
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest tests/transformers -m "$(IN_CI)" \
-		-p no:huggingface_hub --numprocesses 2 $(ARGS)
+		-p no:huggingface_hub -k "not Mamba" --numprocesses 2 $(ARGS)
 
 lint: $(VENV)/.with-test-all
 	$(BIN)/ruff check .

@@ -228,7 +228,7 @@ def _for_the_receiver(value: Any) -> tuple[Any, ...] | None:
     if kind is PartialState:
         return _state, ()
     if issubclass(kind, Accelerator):
-        return _accelerator, (value.mixed_precision,)
+        return _accelerator, (value.mixed_precision, value.gradient_accumulation_steps)
     return None
 
 
@@ -277,8 +277,11 @@ def _state() -> PartialState:
     return devices.tell_accelerate(_here())
 
 
-def _accelerator(precision: str) -> Accelerator:
-    """Accelerate keeps one precision for the process, which an earlier trainer may have set."""
+def _accelerator(precision: str, divisor: int) -> Accelerator:
+    """Accelerate keeps one precision for the process, which an earlier trainer may have set.
+
+    Its `backward` divides the loss by the `divisor`, which only some versions of Trainer set to 1.
+    """
     AcceleratorState._reset_state()  # noqa: SLF001
     _state()
-    return Accelerator(mixed_precision=precision)
+    return Accelerator(mixed_precision=precision, gradient_accumulation_steps=divisor)

@@ -272,3 +272,14 @@ def test_a_field_is_refused_by_name(name, tmp_path):
     setattr(job["args"], name, {"optim": "lomo", "skip_memory_metrics": False}.get(name, True))
     with pytest.raises(ValueError, match=f"does not take `{name}="):
         Trainer(**job)
+
+
+def test_an_accelerator_that_divides_the_loss_does_so_on_the_workers(both):
+    """The Trainer of transformers 5.3 leaves it so."""
+
+    class Dividing(transformers.Trainer):
+        def create_accelerator_and_postprocess(self):
+            super().create_accelerator_and_postprocess()
+            self.accelerator.gradient_accumulation_steps = 3
+
+    assert_alike(*both(jobs.short_job, stock=Dividing))

@@ -100,9 +100,11 @@ class Exchange:
         self._awaited: dict[tuple[Chunk, int], int] = {}
 
     def offer(self, parts: list[ReadyBuckets]) -> None:
-        from workers.arenas.flats import as_block
+        if self._has_finished or not parts:
+            return
+        from workers.arenas.flats import as_block  # Only flats need PyTorch.
 
-        for target, ranks, span, flat, buckets in [] if self._has_finished else parts:
+        for target, ranks, span, flat, buckets in parts:
             cuts, tag = self._cutter.cut(flat.form), _tag(flat, span)
             sent = self._sent[target, flat.form, span]
             for bucket in range(len(cuts)) if buckets is None else sorted(buckets):
