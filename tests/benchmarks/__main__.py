@@ -11,10 +11,9 @@ import click
 from tests.benchmarks import report, runner
 from tests.benchmarks.contestants import LABELS, NEEDS, PEERS
 from tests.benchmarks.machines import traces, trial
-from tests.benchmarks.rows import ROWS, TABLE_CELLS, Results
+from tests.benchmarks.rows import PUBLISHED, ROWS, TABLE_CELLS, Results
 
 PAGES = [runner.ROOT / "docs/performance.md", runner.ROOT / "README.md"]
-IMAGES = runner.ROOT / "docs/images"
 
 
 def _choose(option, text, names):
@@ -37,7 +36,7 @@ def _choose(option, text, names):
     "--trace", type=click.Path(exists=True, dir_okay=False), help="Preemptions to replay."
 )
 @click.option("--gpu", is_flag=True, help="The rows for a GPU, which shrink where there is none.")
-@click.option("--write", is_flag=True, help="Put the tables and charts in the docs.")
+@click.option("--write", is_flag=True, help="Run the manual's rows, and put their tables there.")
 def main(only, peers, rounds, quick, trace, gpu, write):
     """Time this library and its peers in turn, and say whether each target is met.
 
@@ -45,13 +44,16 @@ def main(only, peers, rounds, quick, trace, gpu, write):
     """
     rows = _rows(only or ("gpu" if gpu else None), trace)
     rows = [row for row in rows if only or gpu or row.table != "gpu"]
-    is_partial = rows != [row for row in ROWS if row.table in {each.table for each in rows}]
-    if write and (is_partial or peers or quick):
+    if write:
+        rows = [row for row in rows if row.name in PUBLISHED]
+    tables = {row.table for row in rows}
+    is_partial = rows != [row for row in ROWS if row.table in tables and row.name in PUBLISHED]
+    if write and (is_partial or not rows or peers or quick):
         raise click.UsageError("--write needs whole tables: leave out --only, --peers and --quick")
     peers = [] if peers == "none" else _choose("--peers", peers, PEERS) if peers else PEERS
     cells = dict.fromkeys(cell for row in rows for cell in [*row.others(peers), row.ours])
     cells |= dict.fromkeys(cell for row in rows for cell in TABLE_CELLS.get(row.table, ()))
-    needs = {NEEDS.get(name, "numpy") for name, _ in cells} | ({"matplotlib"} if write else set())
+    needs = {NEEDS.get(name, "numpy") for name, _ in cells}
     if missing := sorted(name for name in needs if not find_spec(name)):
         raise click.UsageError(f"run `pip install {' '.join(missing)}`, or pass `--peers pool`")
 
@@ -97,16 +99,7 @@ def _measure(cells, rounds, effort):
 
 
 def publish(rows, results, load):
-    from tests.benchmarks import chart
-
     tables = report.tables(rows, results)
-    if "figures" in tables:
-        chart.draw(rows, results, IMAGES / "performance.png")
-    if "kills" in tables:
-        chart.draw_kills(results, IMAGES / "kills.png")
-    if "trace" in tables:
-        replayed = trial.stormy("trace", "ours")
-        chart.draw_trace(replayed.counts, replayed.seconds, results, IMAGES / "trace.png")
     if headlines := report.headlines(results):
         tables["headlines"] = headlines
     sections = {name: report.markdown(table) for name, table in tables.items()}

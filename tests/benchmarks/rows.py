@@ -12,6 +12,14 @@ Cell = tuple[str, str]  # a contestant and a workload
 
 OWN_TABLES = ("kills", "links", "replica", "replace", "step", "trace", "trainer", "gpu")
 
+# The manual has the rows that a user would choose by. The others watch the project's own targets.
+PUBLISHED = """
+    step-wide step-deep step-stall step-hosts trainer-lora trainer-whole trainer-wide trainer-deep
+    trainer-memory links-4 links-8 links-fast links-tls links-fast-tls links-8x3 links-narrow
+    links-slow kills-calm replace-replicas trace-replicas save-blocking save-pause save-restore
+    tiny round-trip array error-looping sigkill start
+""".split()  # noqa: SIM905
+
 
 def _digits(value):
     return f"{float(f'{value:.3g}'):,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"

@@ -9,7 +9,7 @@ import pytest
 from tests.benchmarks import closures, heat, report, runner
 from tests.benchmarks.contestants.ours import Ours
 from tests.benchmarks.machines import traces
-from tests.benchmarks.rows import ROWS, TABLE_CELLS, Results
+from tests.benchmarks.rows import PUBLISHED, ROWS, TABLE_CELLS, Results
 from tests.benchmarks.stage import WrongResult
 
 ROW = {row.name: row for row in ROWS}
@@ -70,6 +70,14 @@ def test_a_target_is_judged_against_the_best_rival():
     assert row.holds(results("array", ours=13, ray=10, actors=5)) is True
     assert row.holds(results("array", ours=13, ray=10, actors=12)) is False
     assert row.holds(results("array", ours=13, ray=10)) is None
+
+
+def test_every_published_row_exists_and_has_its_place_in_the_manual():
+    page = (runner.ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    assert all(
+        f"| {ROW[name].title} " in page for name in PUBLISHED if ROW[name].table not in TABLE_CELLS
+    )
+    assert all(f"<!-- bench: {ROW[name].table} -->" in page for name in PUBLISHED)
 
 
 def test_less_is_better_for_times():

@@ -153,6 +153,7 @@ from coordinator.testing import SimulatedCluster
 async def main():
     async with coordinator.open_coordinator(2, cluster=SimulatedCluster(hosts=2)) as c:
         total = await c.variable(np.zeros(1), replicated=True)
+        await trio.sleep(60)  # The other hosts catch up.
         async for _ in c.steps(lambda it: it.assign_add(1), total, accumulate=2, stop=9):
             pass
         print(c.statistics().replicas, await total.read())

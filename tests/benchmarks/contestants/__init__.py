@@ -1,4 +1,17 @@
-"""Who runs. A contestant's module is imported only in that contestant's own process."""
+"""Who runs. A contestant's module is imported only in that contestant's own process.
+
+Ours has its default settings. A peer that crashes or hangs gets a second try, and ours does not.
+Each peer is used in the quickest way that we know:
+
+Pool: `apply_async`. A shared array is a mapped file, and the server is a `BaseManager`. After an
+    error it is terminated and made anew. A killed worker's closure never settles.
+loky: `get_reusable_executor`, with arrays as for Pool. After an error or a kill it is made anew.
+Dask: `submit(pure=False)` on two single-threaded processes, `scatter(hash=False)`, and an actor.
+    After an error the busy worker is killed, since `restart_workers` would wait 4 s.
+Ray tasks: a remote function that is declared once, `ray.put` into pages that have been touched, and
+    an actor. After an error it uses `ray.cancel`, forced only for a sleeper.
+Ray actors: two that are called in turn, with `max_restarts=-1`. After an error they are replaced.
+"""
 
 from pkgutil import resolve_name
 
