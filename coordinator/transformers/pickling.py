@@ -116,6 +116,9 @@ def detached(packed: Packed) -> Packed:
 
 
 def is_installed(module: str) -> bool:
+    """The libraries that we build on count even in a checkout of their own."""
+    if module.partition(".")[0] in ("accelerate", "torch", "transformers"):
+        return module in sys.modules
     return (getattr(sys.modules.get(module), "__file__", None) or "").startswith(_INSTALLED)
 
 

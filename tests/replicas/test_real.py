@@ -151,9 +151,9 @@ import numpy as np, trio.testing, coordinator
 from coordinator.testing import SimulatedCluster
 
 async def main():
-    async with coordinator.open_coordinator(2, cluster=SimulatedCluster(hosts=2)) as c:
+    cluster = SimulatedCluster(hosts=2, server_host=False)
+    async with coordinator.open_coordinator(2, cluster=cluster) as c:
         total = await c.variable(np.zeros(1), replicated=True)
-        await trio.sleep(60)  # The other hosts catch up.
         async for _ in c.steps(lambda it: it.assign_add(1), total, accumulate=2, stop=9):
             pass
         print(c.statistics().replicas, await total.read())
@@ -163,4 +163,4 @@ trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
 
 
 def test_replicas_of_numpy_objects_need_no_pytorch(tmp_path):
-    assert run_script(tmp_path, WITHOUT_PYTORCH) == "3 [18.]\n"
+    assert run_script(tmp_path, WITHOUT_PYTORCH) == "2 [18.]\n"
