@@ -1,7 +1,6 @@
 """Turning a coordinator's loops of steps towards the --checkpoints of `coordinator run`."""
 
 import os
-from contextlib import suppress
 from typing import Any
 
 from coordinator.api.session import Session
@@ -28,14 +27,19 @@ def _checkpoints_at(places: Places, session: Session, given: object) -> Checkpoi
     own = None if given is None else folder_of(given, session.checkpointer)
     key = own.location if own else ""
     if (folder := session.launched_folders.get(key)) is None:
-        place = places.take(name := os.path.basename(key))
-        folder = session.adopt_folder(Folder(place))
+        name = os.path.relpath(key) if os.path.isabs(key) else key
+        if not name and name in places.taken:
+            raise ValueError(
+                "this is the script's second coordinator to train, and a restart could not tell "
+                "whose checkpoint to resume. Give each run's loop `checkpoints=c.checkpoints(...)` "
+                "with a folder of its own, or `checkpoints=False`."
+            )
+        folder = session.adopt_folder(Folder(places.take(name)))
         session.launched_folders |= {key: folder, folder.location: folder}
 
         def note_end() -> None:
             if not session.runtime.has_script_failed:
-                with suppress(OSError):
-                    places.note_ended(place, name)
+                places.note_ended(name)
 
         session.on_close.callback(note_end)
     if own is None:

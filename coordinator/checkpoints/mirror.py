@@ -28,6 +28,7 @@ UPLOAD_TRIES, RETRY_SECONDS = 3, 2.0
 
 _NAME = re.compile(r"checkpoint-(\d+)")
 _PENDING = f"{CHECKSUMS}.pending"
+_OWED = ".coordinator-owed"  # In a local folder, it names the place that has yet to get it.
 _LAST = "trainer_state.json"  # Whoever copies a folder by hand goes by this file.
 
 
@@ -50,6 +51,12 @@ class Mirror:
 
     def newest_first(self) -> list[str]:
         return [name for name, is_whole in reversed(self._scan().items()) if is_whole]
+
+    def is_owed(self, folder: Path) -> bool:
+        """Whether this local checkpoint was meant for this place, and has not arrived."""
+        with suppress(FileNotFoundError):
+            return (folder / _OWED).read_bytes() == ascii(self.location).encode()
+        return False
 
     def download(self, name: str, into: Path) -> bool:
         """Make `into/name` the same as the copy. Returns false if that copy is damaged."""
@@ -111,23 +118,23 @@ class Mirror:
 
         The last folder is the newest. This waits only for the upload before.
         """
+        (folders[-1] / _OWED).write_bytes(ascii(self.location).encode())
         self._join()
         if isinstance(self._failure, CheckpointError):  # Another run has the lock.
             raise self._failure
         with ExitStack() as stack:  # Open files can be read even after Trainer has deleted them.
             opened = {each.name: _open_all(each, stack) for each in folders}
-            self._start(partial(self._upload_all, opened, keep, stack.pop_all()))
+            upload = partial(self._upload_all, opened, keep, stack.pop_all())
+        self._start(upload, partial(_forgive, folders[-1]))
 
-    def close(self, then: Callable[[], object]) -> None:
-        """Let go of the lock after the last upload. If that has succeeded, call `then` first."""
+    def close(self) -> None:
+        """Let go of the lock after the last upload. This does not wait."""
         last = self._thread
 
         def finish() -> None:
             if last is not None:
                 last.join()
             with suppress(OSError):
-                if self._failure is None:
-                    then()
                 self._store.release()
 
         self._thread = threading.Thread(target=finish, daemon=True)
@@ -142,10 +149,11 @@ class Mirror:
         if self._thread is not None:
             self._thread.join()
 
-    def _start(self, job: Callable[[], object]) -> None:
+    def _start(self, *jobs: Callable[[], object]) -> None:
         def run() -> None:
             try:
-                job()
+                for job in jobs:
+                    job()
                 self._failure = None
             except Exception as error:
                 self._failure = error
@@ -210,9 +218,17 @@ class Mirror:
         self._store.remove(name, [LIST])
 
 
+def _forgive(uploaded: Path) -> None:
+    """Neither that checkpoint nor any before it is owed any more."""
+    for folder in uploaded.parent.glob("checkpoint-*"):
+        if (step_of(folder.name) or 0) <= (step_of(uploaded.name) or 0):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                (folder / _OWED).unlink()
+
+
 def _open_all(folder: Path, stack: ExitStack) -> dict[str, BinaryIO]:
     paths = (each.relative_to(folder).as_posix() for each in folder.rglob("*") if each.is_file())
-    ordered = sorted({*paths} - {LIST, CHECKSUMS}, key=lambda path: (path == _LAST, path))
+    ordered = sorted({*paths} - {LIST, CHECKSUMS, _OWED}, key=lambda path: (path == _LAST, path))
     return {path: stack.enter_context((folder / path).open("rb")) for path in ordered}
 
 

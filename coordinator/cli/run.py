@@ -76,7 +76,7 @@ def run(
     if places is not None and not places.wait():
         say(f"the last checkpoint is only on this machine, and not in {places.location}")
         status = 1
-    elif places is not None and not (places.is_used or status):
+    elif places is not None and not (places.taken or status):
         say(f"nothing was saved in {places.location}: the script ran no Trainer and no `steps`")
     signal.signal(signal.SIGTERM, exit_at_signal)
     if lobby is not None:

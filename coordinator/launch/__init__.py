@@ -17,7 +17,7 @@ class Launch:
     listens: bool
     gpus_per_worker: float | None
     places: "Places | None"  # It is None without --checkpoints.
-    trained_in: set[str] = field(default_factory=set)  # The `output_dir` of each Trainer so far.
+    trained_in: set[str] = field(default_factory=set)  # The `output_dir` of each finished Trainer.
 
     def signals(self) -> list[signal.Signals]:
         """Those at which to save. One that the script handles itself is left to it."""

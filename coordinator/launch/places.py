@@ -1,8 +1,9 @@
 """Where in --checkpoints each training of a script saves.
 
-The first has the place itself, the second its folder `2`, and so on. A script that is run again may
-skip a training that it has finished, and the next must not resume from that one's checkpoints. So
-a training that ends leaves its name, which is its local folder, and others pass its place over.
+A training's name is the local folder that the script has chosen for it. The first has the place
+itself, the second its folder `2`, and so on. So one whose name has the date in it still resumes.
+But a script that is run again may skip a training that it has finished, and the next must not take
+that one's checkpoints. So a training that ends leaves its name, and others pass its place over.
 """
 
 import hashlib
@@ -18,14 +19,15 @@ _ENDED = ".coordinator-ended"
 
 
 class Places:
-    """Owns the count of the places that are taken, and the Trainers' mirrors."""
+    """Owns the places that are taken, and the Trainers' mirrors."""
 
     def __init__(self, url: str, say: Callable[[str], object]) -> None:
         self._store, self._say = open_store(url), say
         self._url = url.rstrip("/") if "://" in url else self._store.location
         self._numbers = itertools.count(1)
-        self._mirrors: list[Mirror] = []
-        self.location, self.is_used = self._store.location, False
+        self._mirrors: dict[str, Mirror] = {}
+        self.taken: dict[str, str] = {}  # By the trainings' names.
+        self.location = self._store.location
 
     def check(self) -> None:
         """Write something and remove it, to find a wrong URL or login before any training."""
@@ -41,24 +43,31 @@ class Places:
             ) from None
 
     def take(self, name: str) -> str:
-        self.is_used = True
-        while True:
+        while name not in self.taken:
             number = next(self._numbers)
             place = self._url if number == 1 else f"{self._url}/{number}"
             if open_store(place).names(_ENDED) <= {_key(name)}:
-                return place
+                self.taken[name] = place
+        return self.taken[name]
 
-    def note_ended(self, place: str, name: str) -> None:
-        if not (store := open_store(place)).names(_ENDED):
-            store.begin(_ENDED, _key(name), ascii(name).encode())
+    def note_ended(self, name: str) -> None:
+        store = open_store(self.taken[name])
+        try:
+            if not store.names(_ENDED):
+                store.make(_ENDED)
+                store.write(_ENDED, _key(name), [ascii(name).encode()])
+        except OSError as error:
+            self._say(f"cannot note in {store.location} that its training has ended: {error}")
 
-    def mirror(self, place: str) -> Mirror:
-        self._mirrors.append(mirror := Mirror(open_store(place), self._say))
-        return mirror
+    def mirror(self, name: str) -> Mirror:
+        if name in self._mirrors:
+            self._mirrors[name].wait()  # It has the lock until then.
+        self._mirrors[name] = Mirror(open_store(self.taken[name]), self._say)
+        return self._mirrors[name]
 
     def wait(self) -> bool:
         """Wait for the uploads, and return whether each Trainer's last one has succeeded."""
-        outcomes = [each.wait() for each in self._mirrors]
+        outcomes = [each.wait() for each in self._mirrors.values()]
         return all(outcomes)
 
 

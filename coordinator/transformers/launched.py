@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ class Launched:
     def __init__(self, launch: Launch, args: Any) -> None:
         self.listens, self._launch, self._args = launch.listens, launch, args
         self._folder, self._name = Path(args.output_dir), os.fspath(args.output_dir)
-        self._mirror = self._note_end = None
+        self._mirror = None
         if (places := launch.places) is None:
             return
         if args.save_only_model:
@@ -30,25 +29,31 @@ class Launched:
             )
         place = places.take(self._name)
         if os.path.realpath(place) != os.path.realpath(self._folder):
-            self._mirror = places.mirror(place)
-            self._note_end = partial(places.note_ended, place, self._name)
+            self._mirror = places.mirror(self._name)
 
     def choose(self, given: object) -> str | None:
         """The checkpoint that the script has `given`, unless this run has got further since."""
         given = given if isinstance(given, str) else None
+        if given is None and os.path.realpath(self._folder) in self._launch.trained_in:
+            raise ValueError(
+                f"the script has already trained in {self._folder}, so a restart could not tell "
+                "whose checkpoint to resume. Give each `train` its own `output_dir`."
+            )
+        local = max(given, self._newest_local(), key=_step_of)
         try:
-            newer = self._download(_step_of(given)) if self._mirror else self._local(given)
+            fetched = self._mirror and self._download(_step_of(local))
         except OSError as error:
             raise CheckpointError(f"cannot fetch the run's checkpoints: {error}") from error
-        if chosen := newer or given:
-            source = self._mirror.location if newer and self._mirror else Path(chosen).parent
-            self._launch.say(f"resuming from {source}/{Path(chosen).name}")
-            if not newer and Path(chosen).parent.resolve() == self._folder.resolve():
-                self.upload(Path(chosen))
+        where = self._mirror.location if self._mirror else self._folder
+        if fetched:
+            self._launch.say(f"resuming from {where}/{Path(fetched).name}")
+        elif local:
+            self._launch.say(f"resuming from {local}")
+            if Path(local).parent.resolve() == self._folder.resolve():
+                self.upload(Path(local))
         else:
-            where = self._mirror.location if self._mirror else self._folder
             self._launch.say(f"starting afresh, with checkpoints in {where}")
-        return chosen
+        return fetched or local
 
     def upload(self, newest: Path) -> None:
         if self._mirror is not None and newest.match("checkpoint-[0-9]*") and newest.is_dir():
@@ -57,24 +62,23 @@ class Launched:
             self._mirror.upload(kept, max(self._args.save_total_limit or 0, 0))
 
     def close(self, has_ended: bool) -> None:
+        if has_ended:
+            self._launch.trained_in.add(os.path.realpath(self._folder))
+            if self._launch.places is not None:
+                self._launch.places.note_ended(self._name)
         if self._mirror is not None:
-            self._mirror.close(self._note_end if has_ended and self._note_end else lambda: None)
+            self._mirror.close()
 
-    def _local(self, given: str | None) -> str | None:
+    def _newest_local(self) -> str | None:
+        """With a mirror, only one that it is owed counts. Any other may be an older job's."""
         if self._args.save_only_model or not self._folder.is_dir():
             return None
-        if (folder := os.path.realpath(self._folder)) in self._launch.trained_in:
-            if given is None and self._args.save_strategy != "no":
-                raise ValueError(
-                    f"the script has already trained in {self._folder}, so a restart could not "
-                    "tell whose checkpoint to resume. Give each `train` its own `output_dir`, or "
-                    "give `coordinator run` a place with --checkpoints."
-                )
-            return None
-        self._launch.trained_in.add(folder)
-        last = get_last_checkpoint(self._folder)
-        newest = folders.to_resume(last) if last and last != given else None
-        return newest if _step_of(newest) > _step_of(given) else None
+        if self._mirror is None:
+            last = get_last_checkpoint(self._folder)
+            return folders.to_resume(last) if last else None
+        found = (each for each in self._folder.glob("checkpoint-*") if each.is_dir())
+        owed = [str(each) for each in filter(self._mirror.is_owed, found)]
+        return max(owed, key=_step_of, default=None)
 
     def _download(self, reached: int) -> str | None:
         """A copy of the same step counts too, since the script's may lack its best checkpoint."""

@@ -19,7 +19,7 @@ FILES = "model.safetensors", "1_Pooling/deep/config.json", "empty", "trainer_sta
 def open_mirror(request, tmp_path, monkeypatch):
     def open_mirror():
         for each in opened:
-            each.close(lambda: None)
+            each.close()
             each.wait()
         opened.append(Mirror(open_store(*where), said.append))
         return opened[-1]
@@ -29,7 +29,7 @@ def open_mirror(request, tmp_path, monkeypatch):
     where, opened, said = (s3.url, s3.options) if s3 else (tmp_path / "far",), [], []
     open_mirror.said, open_mirror.store = said, open_store(*where)
     yield open_mirror
-    opened[-1].close(lambda: None)
+    opened[-1].close()
     opened[-1].wait()
 
 
@@ -47,7 +47,7 @@ def saved(tmp_path):
 
 
 def contents(folder):
-    files = (each for each in folder.rglob("*") if each.is_file())
+    files = (each for each in folder.rglob("[!.]*") if each.is_file())
     return {str(each.relative_to(folder)): each.read_text() for each in files}
 
 

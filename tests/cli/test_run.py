@@ -103,7 +103,7 @@ def test_a_signalled_loop_saves_and_the_same_command_resumes(run, tmp_path, numb
 @pytest.mark.slow
 def test_each_training_of_a_script_resumes_from_its_own_place_even_if_one_is_skipped(run, tmp_path):
     place, phases = f"--checkpoints={tmp_path / 'kept'}", "train({}, checkpoints='{}')\n"
-    first, second = phases.format(5, "first"), phases.format(2, "second")
+    first, second = phases.format(5, "a/saves"), phases.format(2, "b/saves")
     (ended,) = totals(run(first, place))
     (alone,) = totals(skipping := run(second, place))
     assert "step 1" in skipping.log and alone != ended
@@ -112,6 +112,12 @@ def test_each_training_of_a_script_resumes_from_its_own_place_even_if_one_is_ski
         ("5", "kept"),
         ("2", "2"),
     ]
+
+
+@pytest.mark.slow
+def test_two_trainings_without_names_are_refused(run, tmp_path):
+    script = run("train(1); train(1)", f"--checkpoints={tmp_path / 'kept'}")
+    assert script.wait() == 1 and "the script's second coordinator to train" in script.log
 
 
 def test_checkpoints_that_nothing_has_used_are_pointed_out(run, tmp_path):

@@ -1,6 +1,5 @@
 """The Trainer under `coordinator run`, whose settings these tests put in place themselves."""
 
-import json
 import os
 import shutil
 import signal
@@ -13,9 +12,11 @@ transformers = pytest.importorskip("transformers")
 import torch  # noqa: E402
 
 from coordinator import CheckpointError  # noqa: E402
+from coordinator.checkpoints.mirror import Mirror  # noqa: E402
 from coordinator.launch import Launch, launches  # noqa: E402
 from coordinator.launch.places import Places  # noqa: E402
 from coordinator.transformers import Trainer, progress  # noqa: E402
+from tests.support import fail  # noqa: E402
 from tests.transformers.jobs import On, assert_same_weights, language_job  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
@@ -35,7 +36,7 @@ def run(tmp_path):
     """One `coordinator run`. It gives what that has said."""
 
     @contextmanager
-    def run(checkpoints=tmp_path / "far"):
+    def run(checkpoints=tmp_path / "far", *, uploads=True):
         said = []
         places = checkpoints and Places(str(checkpoints), said.append)
         launches.append(Launch(said.append, False, None, places))
@@ -43,7 +44,7 @@ def run(tmp_path):
             yield said
         finally:
             launches.clear()
-            assert not places or places.wait()
+            assert not places or places.wait() == uploads
 
     return run
 
@@ -117,15 +118,34 @@ def test_the_scripts_own_checkpoint_counts_until_the_run_has_passed_it(make, run
     assert_same_weights(resumed, calm)
 
 
-def test_two_trainings_in_one_folder_need_a_place_each(make, run, tmp_path):
-    with run():
-        for steps in (4, 2):
-            make("run", max_steps=steps).train()
-    state = json.loads((tmp_path / "far/2/checkpoint-2/trainer_state.json").read_text())
-    assert state["max_steps"] == 2 and (tmp_path / "far/checkpoint-4").is_dir()
-    with run(None), pytest.raises(ValueError, match="already trained in"):
-        for _ in range(2):
-            make("other", max_steps=1).train()
+def test_a_failed_upload_costs_no_step_and_gives_no_other_training_its_place(
+    make, run, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch, run(uploads=False) as said:
+        patch.setattr(Mirror, "_upload_all", lambda *_: fail(OSError("no route")))
+        make("first", max_steps=4).train()
+    assert "no route" in said[-1]
+    with run() as said:
+        make("second", max_steps=2).train()
+    assert said[0] == f"starting afresh, with checkpoints in {tmp_path}/far/2"
+    with run() as said:
+        make("first", max_steps=4).train()
+    assert said[0] == f"resuming from {tmp_path}/first/checkpoint-4"
+    assert said[1] == f"uploaded {tmp_path}/far/checkpoint-4"
+    shutil.rmtree(tmp_path / "far")
+    with run() as said:  # What has been uploaded is the place's, and goes with it.
+        make("first", max_steps=1).train()
+    assert said[0].startswith("starting afresh")
+
+
+@pytest.mark.parametrize("place", [None, "far"])
+def test_a_second_training_in_one_folder_must_go_on_from_the_first(make, run, tmp_path, place):
+    with run(place and tmp_path / place):
+        make("run", max_steps=2).train()
+        with pytest.raises(ValueError, match="already trained in"):
+            make("run", max_steps=4).train()
+        assert make("run", max_steps=4).train(True).global_step == 4
+    assert (tmp_path / (place or "run") / "checkpoint-4").is_dir()
 
 
 def test_what_cannot_be_resumed_is_refused(make, run):
