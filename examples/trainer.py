@@ -1,6 +1,6 @@
 """Three ordinary Trainer scripts in one. Only the import of the two Trainers is ours.
 
-    python examples/trainer.py {language,classifier,seq2seq} FOLDER [--no-dropout] [--cpu]
+    coordinator run examples/trainer.py {language,classifier,seq2seq} FOLDER [--no-dropout] [--cpu]
 
 They fine-tune distilgpt2 with LoRA, distilbert and t5-small on Python's own help topics. Kill one,
 and run it again: FOLDER/out gets the same weights. It needs the `transformers` extra, and `peft`.
@@ -84,6 +84,7 @@ def main(task, folder, no_dropout, cpu):
         eval_dataset=rows[:10],
         compute_metrics=metrics,
     )
+    # Under `coordinator run`, a plain `train()` would resume too.
     trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
     trainer.save_model(Path(folder, "out"))
 

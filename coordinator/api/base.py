@@ -105,10 +105,11 @@ class BaseCoordinator(HasMode[M]):
             workers = checks.size("workers", workers)
         fixed_env = {} if env is None or callable(env) else checks.environment(env)
         launch, gpus = current_launch(), arguments.gpus(gpus_per_worker)
-        if launch and cluster is None and gpus is None:
-            gpus = launch.gpus_per_worker
-        if launch and launch.listens and cluster is None and workers:
-            launch.say(f"the script asks for {workers} worker(s), so no more than that are used")
+        if launch and cluster is None:
+            gpus = launch.gpus_per_worker if gpus is None else gpus
+            threads_per_worker = threads_per_worker or launch.threads_per_worker
+            if launch.listens and workers:
+                launch.say(f"the script asks for {workers} worker(s), so no more are used")
         hosts, workers = arguments.choose_hosts(cluster, workers, gpus, fixed_env)
         if async_backend not in (None, "asyncio", "trio"):
             raise ValueError(f"`async_backend` must be 'asyncio' or 'trio', not {async_backend!r}")

@@ -38,6 +38,13 @@ if TYPE_CHECKING:
     help="Turn away hosts without GPUs, or with 0 train on CPUs. By default the first host to "
     "join decides.",
 )
+@click.option(
+    "--threads-per-worker",
+    type=click.IntRange(1),
+    metavar="N",
+    help="On CPUs the last bits follow this, so give it to two runs that must agree. By default "
+    "a run keeps the share of the cores that it first has.",
+)
 @options.token_option
 @options.tls_option
 @script_argument
@@ -46,6 +53,7 @@ def run(
     listen: str | None,
     checkpoints: str | None,
     gpus_per_worker: float | None,
+    threads_per_worker: int | None,
     token_file: str | None,
     tls: str | None,
     script: str,
@@ -70,7 +78,7 @@ def run(
         raise click.ClickException(str(error)) from None
     except OSError as error:
         raise click.ClickException(str(error).partition("] ")[2] or str(error)) from None
-    launches.append(Launch(say, lobby is not None, gpus, places))
+    launches.append(Launch(say, lobby is not None, gpus, places, threads_per_worker))
     status = run_script(script, arguments)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A launcher may send it twice.
     if places is not None and not places.wait():
@@ -78,6 +86,8 @@ def run(
         status = 1
     elif places is not None and not (places.taken or status):
         say(f"nothing was saved in {places.location}: the script ran no Trainer and no `steps`")
+    elif status in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+        say("stopped by a signal. The same command resumes from the newest checkpoint, if any.")
     signal.signal(signal.SIGTERM, exit_at_signal)
     if lobby is not None:
         lobby.finish(has_failed=bool(status))

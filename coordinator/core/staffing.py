@@ -5,7 +5,7 @@ its replacement gets the seat's index and a new id.
 """
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from logging import WARNING
 from typing import Generic, TypeVar
@@ -46,6 +46,7 @@ class Staffing:
         self._effects = effects
         self._timers = timers
         self._has_env_function = settings.has_env_function
+        self._host_timeout = settings.host_timeout
         self._ids = ids
         self._fleet = fleet
         self._queue = queue
@@ -86,6 +87,13 @@ class Staffing:
         if host in self._set_aside:
             self._set_aside.remove(host)
         self._effects.changed.append(Topic.FLEET)
+
+    def warn_unless_hosts_are_due(self, warn: Callable[[], object]) -> None:
+        """Work has waited a while. That is no fault if the fleet is known to come and go."""
+        if self._host_timeout is None or self.hosts:
+            warn()
+        else:
+            self._effects.log("no_hosts", limit=self._host_timeout)
 
     def consider(self, host: Host) -> None:
         """The host may have room for another worker now."""

@@ -1,6 +1,7 @@
 """Noticing queued work that nothing is going to start, so that it never waits in silence."""
 
 import math
+from functools import partial
 from logging import WARNING
 
 from coordinator.core.records import Worker
@@ -51,7 +52,8 @@ class Watchdog:
             problem = f"no worker became ready within {within}"
             self._staffing.fail(f"{problem}. Check the cluster's hosts and `setup`.")
         elif not workers and waited >= min(WARN_SECONDS, limit / 2) and self._no_workers.warns():
-            self._effects.log("no_workers", WARNING, queued=queued, limit=limit, within=within)
+            warn = partial(self._effects.log, "no_workers", WARNING, queued=queued, limit=limit)
+            self._staffing.warn_unless_hosts_are_due(warn)
 
     def _check_partial_runs(self) -> None:
         """This gives only a warning, since another of the user's threads may yet feed them."""

@@ -17,6 +17,7 @@ class Launch:
     listens: bool
     gpus_per_worker: float | None
     places: "Places | None"  # It is None without --checkpoints.
+    threads_per_worker: int | None = None
     trained_in: set[str] = field(default_factory=set)  # The `output_dir` of each finished Trainer.
 
     def signals(self) -> list[signal.Signals]:

@@ -8,7 +8,8 @@ from coordinator.observing.text import printable
 _LINES = {
     "host_joined": "host {host} has joined, with {workers} worker(s)",
     "host_leaving": "host {host} has had notice, and is leaving",
-    "host_lost": "host {host} is lost",
+    "host_lost": "host {host} is lost, and its work goes to the others",
+    "no_hosts": "waiting for a host to join",
     "steps_resumed": "resumed from step {step}, in {path}",
 }
 _PARTS = {
@@ -36,4 +37,5 @@ def _timing(event: Event) -> str:
     total = sum(seconds.values()) or 1
     shares = ", ".join(f"{words} {seconds[part] / total:.0%}" for part, words in _PARTS.items())
     remedy = _REMEDY if seconds["network"] == max(seconds.values()) else ""
-    return f"a step takes {total:.3g} s on {event.fields['workers']} worker(s): {shares}.{remedy}"
+    workers = "{workers} worker(s) with {threads} thread(s) each".format_map(event.fields)
+    return f"a step takes {total:.3g} s on {workers}: {shares}.{remedy}"

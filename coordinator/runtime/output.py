@@ -12,7 +12,7 @@ _RETURN = re.compile(r"\r(?=.)")
 _STALLS = {
     "warning": "{text}",
     "no_workers": "{queued} closure(s) are waiting and there is no worker. They will fail if none "
-    "is ready within {within}.",
+    "is ready within `start_timeout` ({limit:g} s).",
     "workers_held": "{queued} closure(s) cannot start while {partial_runs} partial run(s) hold "
     "their workers and wait for a feed. Feed or close those first, or add workers.",
 }

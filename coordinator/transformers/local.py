@@ -70,6 +70,7 @@ def _options(args: Any, threads: int | None) -> dict[str, Any]:
     launch = current_launch()
     if launch and (launch.listens or launch.gpus_per_worker is not None):
         return {"gpus_per_worker": 0 if args.use_cpu else None, "seed": args.seed}
+    threads = (launch and launch.threads_per_worker) or threads
     cores, gpus = len(os.sched_getaffinity(0)), 0 if args.use_cpu else torch.cuda.device_count()
     workers = gpus or min(CPU_WORKERS, cores, args.gradient_accumulation_steps)
     return {

@@ -120,6 +120,11 @@ def test_two_trainings_without_names_are_refused(run, tmp_path):
     assert script.wait() == 1 and "the script's second coordinator to train" in script.log
 
 
+@pytest.mark.slow
+def test_the_threads_can_be_chosen_without_an_edit(run):
+    assert "with 3 thread(s) each" in run("train(7)", "--threads-per-worker=3").output()
+
+
 def test_checkpoints_that_nothing_has_used_are_pointed_out(run, tmp_path):
     assert "nothing was saved in" in run("", f"--checkpoints={tmp_path / 'kept'}").output()
 
@@ -141,7 +146,7 @@ def test_hosts_take_the_made_token_and_serve_until_the_script_has_succeeded(
 
     stranger, early = host(COORDINATOR_TOKEN=TOKEN), host(XDG_CONFIG_HOME=str(tmp_path))
     assert stranger.wait() == 1 and "different token" in stranger.log
-    early.says("its script has yet to open one")
+    early.says("is not ready for hosts")
     (tmp_path / "hold").unlink()
     assert failing.wait() == 1
 
@@ -159,7 +164,7 @@ def test_a_host_outwaits_its_timeout_for_a_script_that_is_still_loading(
         f"{LOADING}train(1)", f"--listen=127.0.0.1:{port}", env={"COORDINATOR_TOKEN": TOKEN}
     )
     script.says("listening")
-    (host := launch("worker", f"--connect=127.0.0.1:{port}", "--timeout=0")).says("yet to open")
+    (host := launch("worker", f"--connect=127.0.0.1:{port}", "--timeout=0")).says("not ready")
     (tmp_path / "hold").unlink()
     assert totals(script) and host.wait() == 0
 

@@ -150,7 +150,7 @@ def test_a_fleet_that_is_reclaimed_and_a_wiped_script_end_with_a_calm_runs_weigh
     release(2)
 
     script.says("step 13 is done")
-    assert re.search(r"a step takes [\d.]+ s on 2 worker\(s\): computing \d+%", script.log)
+    assert re.search(r"a step takes [\d.]+ s on 2 worker.*: computing \d+%", script.log)
     for each in fleet:
         each.cloud.has_warned = True
     script.says("has had notice", times=2)

@@ -49,7 +49,7 @@ async def test_the_parts_of_a_step_are_told_once_and_again_for_a_larger_fleet(
     timed = [each.msg for each in caplog.records if each.msg["event"] == "step_timed"]
     found = [[round(each[part]) for part in parts] for each in timed]
     assert found == [[15, 0, 2, 5, 3], [10, 0, 2, 0, 3]]
-    assert "on 2 worker(s): computing 60%, the network 0%, the optimizer 8%, idle" in said[0]
+    assert "each: computing 60%, the network 0%, the optimizer 8%, idle" in said[0]
     assert not any("wire_dtype" in each for each in said)
 
 
@@ -79,8 +79,10 @@ async def test_with_a_host_timeout_work_outwaits_start_timeout_for_a_host(
     async with coordinator.open_coordinator(1, cluster=cluster, start_timeout=20) as c:
         await (await c.schedule(int)).fetch()
         cluster.hosts[0].kill(60)
+        said = lines_of(c)
         waiting = await c.schedule(pow, 2, 3)
         assert await c.host(Model, replicated=replicated) and await waiting.fetch() == 8
+    assert {*said} == {"waiting for a host to join"}
 
 
 async def test_a_caller_with_its_own_checkpoint_does_not_wait_long_for_vanished_replicas(

@@ -124,7 +124,7 @@ class Host:
                     f"its script has {'failed' if answer.has_script_failed else 'ended'}"
                 )
                 if answer.is_pause and not answer.has_script_failed:
-                    cause = "its script has yet to open one"
+                    cause = "the script is running, but is not ready for hosts"
                     deadline = time.monotonic() + self.timeout + MAX_PAUSE_SECONDS
             except handshake.Refused as error:
                 raise CannotServe(f"cannot join {self.coordinator}: {error}") from None
@@ -278,4 +278,4 @@ def _is_success(goodbye: Goodbye) -> bool:
 def _news(goodbye: Goodbye) -> str:
     if goodbye.has_script_failed:
         return "saw the script fail"
-    return "saw the coordinator close" if goodbye.is_pause else "saw the run end"
+    return "saw the script stop training" if goodbye.is_pause else "saw the run end"

@@ -231,11 +231,12 @@ class Servers:
 
     def _warn_of_wait(self, server: Server) -> None:
         if server.host is None and server.id in self.by_id:
-            self._effects.warn(
+            warning = (
                 f"server {server.index} is waiting for a host that takes servers, and will fail "
                 f"after {self._settings.limit_for(has_host=False)[1]}. Start one with "
                 "`coordinator server`."
             )
+            self._staffing.warn_unless_hosts_are_due(partial(self._effects.warn, warning))
 
     def _give_up_start(self, server: Server) -> None:
         self.lacks_hosts = server.host is None

@@ -4,6 +4,7 @@ The parts follow each other: the script's turn, the micro-batches, adding up, an
 traffic that overlaps computing costs no time, and does not count as the network's.
 """
 
+from logging import INFO
 from statistics import median
 from typing import NamedTuple
 
@@ -43,7 +44,8 @@ class Timing:
         if len(self._parts) == WARM_UP_STEPS + TIMED_STEPS:
             self._most_reported = workers
             typical = Parts(*map(median, zip(*self._parts[WARM_UP_STEPS:], strict=True)))
-            self._scheduler.effects.log("step_timed", workers=workers, **typical._asdict())
+            sizes = {"workers": workers, "threads": self._scheduler.batches.threads.worker}
+            self._scheduler.effects.log("step_timed", INFO, **sizes, **typical._asdict())
 
 
 def _parts_of(round: Round, workers: int, began: float, ended: float) -> Parts:

@@ -62,6 +62,7 @@ class Replicas:
         self._effects, self._timers = scheduler.effects, scheduler.timers
         self._fleet = scheduler.fleet
         self._settings = settings
+        self._warn_of_wait = staffing.warn_unless_hosts_are_due
         self._servers = servers
         self._directory = directory
         self._queue: deque[Pending] = deque()
@@ -361,7 +362,7 @@ class Replicas:
                 f"{within}. Start a host without `--no-servers`."
             )
             self._host_deadline = self._timers.after(limit, self._give_up)
-            warn = partial(self._effects.warn, warning)
+            warn = partial(self._warn_of_wait, partial(self._effects.warn, warning))
             self._host_warning = self._timers.after(min(WARN_SECONDS, limit / 2), warn)
 
     def _give_up(self) -> None:
