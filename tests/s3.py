@@ -1,5 +1,6 @@
 """A real S3 server, which is SeaweedFS."""
 
+import asyncio
 import contextlib
 import dataclasses
 import importlib.util
@@ -8,6 +9,7 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
 import time
 from http.client import HTTPConnection
 from pathlib import Path
@@ -24,17 +26,30 @@ class S3:
     url: str  # An empty folder.
     options: dict  # For `storage_options`.
     env: dict  # The same for a subprocess that takes no options.
+    loop: asyncio.AbstractEventLoop
 
     @property
     def fs(self):
         import s3fs
 
-        return s3fs.S3FileSystem(**self.options, use_listings_cache=False)
+        return s3fs.S3FileSystem(**self.options, loop=self.loop, use_listings_cache=False)
 
     def files(self):
         """The paths of the objects under `url`, relative to it."""
         root = self.url.removeprefix("s3://") + "/"
         return {path.removeprefix(root) for path in self.fs.find(root)}
+
+
+@contextlib.contextmanager
+def own_loop():
+    """fsspec's own thread stays in the network namespace of whichever test first needs it."""
+    loop = asyncio.new_event_loop()
+    (thread := threading.Thread(target=loop.run_forever, daemon=True)).start()
+    try:
+        yield loop
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
 
 
 @contextlib.contextmanager
@@ -60,6 +75,7 @@ def running_s3(data, bucket, ip="127.0.0.1"):
             "AWS_DEFAULT_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
         },
+        held.enter_context(own_loop()),
     )
     command = [weed, "server", f"-dir={data}", f"-ip={ip}", f"-ip.bind={ip}", "-s3"]
     command += ["-s3.port.iceberg=0", "-master.telemetry=false", "-volume.max=100"]
