@@ -120,6 +120,7 @@ class Host:
                     raise handshake.Refused(answer.problem)
                 if self._is_final(answer):  # The run has only just ended.
                     raise SystemExit(0)
+                self._has_run_ended = _is_success(answer)
                 cause: object = (
                     f"its script has {'failed' if answer.has_script_failed else 'ended'}"
                 )
