@@ -85,6 +85,7 @@ def running_s3(data, bucket, ip="127.0.0.1"):
         process = subprocess.Popen(command, env=os.environ | server.env, stdout=log, stderr=log)
         try:
             wait_until_listening((ip, ports["s3.port"]), process, data / "log")
+            held.callback(server.fs.close_session, server.loop, server.fs.s3)
             server.fs.mkdir(bucket)
             wait_for_volumes(ip, ports["master.port"], bucket)
             yield server
