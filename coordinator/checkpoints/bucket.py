@@ -104,6 +104,14 @@ class Bucket:
                 file.write(piece)
         return checksum.hexdigest()
 
+    def put(self, directory: str, name: str, local: str) -> None:
+        with self._client() as fs:
+            fs.put_file(local, self._key(directory, name))
+
+    def get(self, directory: str, name: str, local: str) -> None:
+        with self._client() as fs:
+            fs.get_file(self._key(directory, name), local)
+
     def move(self, directory: str, old: str, new: str) -> None:
         with self._client() as fs:
             source, target = self._key(directory, old), self._key(directory, new)

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from coordinator.checkpoints.store import in_use
 from workers.common.errors import CheckpointError
-from workers.common.machine.files import Piece, Place, sync_directory, write_file
+from workers.common.machine.files import Piece, Place, read_pieces, sync_directory, write_file
 
 LOCK = ".coordinator-lock"
 
@@ -62,6 +62,13 @@ class Disk:
 
     def write(self, directory: str, name: str, pieces: Iterable[Piece]) -> str:
         return write_file(self.place, directory, name, pieces)
+
+    def put(self, directory: str, name: str, local: str) -> None:
+        with open(local, "rb") as file:
+            self.write(directory, name, read_pieces(file))
+
+    def get(self, directory: str, name: str, local: str) -> None:
+        shutil.copyfile(self._root / directory / name, local)
 
     def move(self, directory: str, old: str, new: str) -> None:
         path = self._root / directory

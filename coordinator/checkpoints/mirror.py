@@ -13,6 +13,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -21,7 +22,6 @@ from typing import Any, BinaryIO
 from coordinator.checkpoints.manifest import Damaged
 from coordinator.checkpoints.store import Store
 from workers.common.errors import CheckpointError
-from workers.common.machine.files import Checksum, read_pieces
 
 LIST, CHECKSUMS = "coordinator_upload.json", "coordinator_sha256.json"
 UPLOAD_TRIES, RETRY_SECONDS = 3, 2.0
@@ -44,6 +44,7 @@ class Mirror:
         self._store, self._say = store, say
         self._damaged: set[str] = set()
         self._thread: threading.Thread | None = None
+        self._is_uploading = False
         self._failure: Exception | None = None  # Why the latest job has failed.
         self._start(store.claim)  # After a kill this takes a while, which the download can use.
 
@@ -79,10 +80,8 @@ class Mirror:
 
     def _download_file(self, name: str, path: str, expected: str, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
-        checksum = Checksum()
-        with self._store.open(*_split(name, path)) as source, target.open("wb") as file:
-            file.writelines(checksum.of(read_pieces(source)))
-        if checksum.hexdigest() != expected:
+        self._store.get(*_split(name, path), str(target))
+        if _checksum_of(target) != expected:
             raise Damaged(f"its {path} has changed")
 
     def _scan(self) -> dict[str, bool]:
@@ -125,6 +124,7 @@ class Mirror:
         with ExitStack() as stack:  # Open files can be read even after Trainer has deleted them.
             opened = {each.name: _open_all(each, stack) for each in folders}
             upload = partial(self._upload_all, opened, keep, stack.pop_all())
+        self._is_uploading = True
         self._start(upload, partial(_forgive, folders[-1]))
 
     def close(self) -> None:
@@ -142,6 +142,8 @@ class Mirror:
 
     def wait(self) -> bool:
         """Wait for the last upload, and return whether it has succeeded."""
+        if self._is_uploading:
+            self._say(f"waiting for the upload to {self.location}")
         self._join()
         return self._failure is None
 
@@ -158,6 +160,7 @@ class Mirror:
             except Exception as error:
                 self._failure = error
                 self._say(f"cannot upload to {self.location}: {error}")
+            self._is_uploading = False
 
         self._thread = threading.Thread(target=run, name="coordinator-upload", daemon=True)
         self._thread.start()
@@ -183,11 +186,13 @@ class Mirror:
         store, checksums = self._store, {}
         self._delete(name)
         store.begin(name, LIST, json.dumps([*files]).encode())
-        for path, file in files.items():
-            directory, file_name = _split(name, path)
-            store.make(directory)
-            file.seek(0)
-            checksums[path] = store.write(directory, file_name, read_pieces(file))
+        with ThreadPoolExecutor(1) as hasher:
+            for path, file in files.items():
+                (directory, file_name), local = _split(name, path), f"/dev/fd/{file.fileno()}"
+                hashing = hasher.submit(_checksum_of, Path(local))
+                store.make(directory)
+                store.put(directory, file_name, local)
+                checksums[path] = hashing.result()
         store.confirm()
         store.write(name, _PENDING, [json.dumps(checksums, indent=1).encode()])
         store.move(name, _PENDING, CHECKSUMS)

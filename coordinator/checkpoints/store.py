@@ -36,6 +36,11 @@ class Store(Protocol):
     def write(self, directory: str, name: str, pieces: Iterable[Piece]) -> str:
         """Writes a new file, and returns its SHA-256."""
 
+    def put(self, directory: str, name: str, local: str) -> None:
+        """Copies a local file in. An object store does that over several connections."""
+
+    def get(self, directory: str, name: str, local: str) -> None: ...
+
     def move(self, directory: str, old: str, new: str) -> None:
         """Renames a small file. A kill may leave both names, but neither half written."""
 

@@ -95,7 +95,7 @@ def test_a_kill_at_any_point_leaves_a_whole_copy_and_nothing_that_stays(
         old, new, calls = saved(2 * point + 1), saved(2 * point + 2), itertools.count()
         (mirror := open_mirror()).upload([old], 1)
         assert mirror.wait() and open_mirror.store.directories() == [old.name]
-        for name in ("begin", "make", "write", "move", "remove"):
+        for name in ("begin", "make", "write", "put", "move", "remove"):
             setattr(mirror._store, name, mortal(getattr(mirror._store, name)))
         mirror.upload([new], 1)
         has_survived = mirror.wait()
@@ -120,17 +120,17 @@ def test_a_damaged_copy_is_passed_over_and_later_replaced(open_mirror, saved, tm
 
 
 def test_a_store_that_fails_is_tried_again_and_is_reported(open_mirror, saved):
-    def write(*args):
+    def put(*args):
         if failures:
             raise failures.pop()
         return real(*args)
 
     mirror, failures = open_mirror(), [ConnectionResetError("reset by peer")] * 5
-    real, mirror._store.write = mirror._store.write, write
+    real, mirror._store.put = mirror._store.put, put
     for whole in ([], ["checkpoint-1"]):  # Each upload has three tries.
         mirror.upload([saved(1)], None)
         assert mirror.wait() == bool(whole) and mirror.newest_first() == whole
-    assert "cannot upload" in open_mirror.said[0] and "reset by peer" in open_mirror.said[0]
+    assert f"cannot upload to {mirror.location}: reset by peer" in open_mirror.said
 
 
 def test_someone_elses_checkpoint_is_neither_ignored_nor_written_over(open_mirror):

@@ -124,14 +124,14 @@ def test_a_failed_upload_costs_no_step_and_gives_no_other_training_its_place(
     with monkeypatch.context() as patch, run(uploads=False) as said:
         patch.setattr(Mirror, "_upload_all", lambda *_: fail(OSError("no route")))
         make("first", max_steps=4).train()
-    assert "no route" in said[-1]
+    assert "no route" in str(said)
     with run() as said:
         make("second", max_steps=2).train()
     assert said[0] == f"starting afresh, with checkpoints in {tmp_path}/far/2"
     with run() as said:
         make("first", max_steps=4).train()
     assert said[0] == f"resuming from {tmp_path}/first/checkpoint-4"
-    assert said[1] == f"uploaded {tmp_path}/far/checkpoint-4"
+    assert f"uploaded {tmp_path}/far/checkpoint-4" in said
     shutil.rmtree(tmp_path / "far")
     with run() as said:  # What has been uploaded is the place's, and goes with it.
         make("first", max_steps=1).train()
