@@ -3,7 +3,9 @@
 import os
 import shutil
 import signal
+import tarfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -178,3 +180,18 @@ def test_a_resumed_run_has_the_threads_that_it_began_with(make, start, tmp_path)
     c = start(1, preload=["coordinator.transformers"])
     (resumed := Counting(**language_job(tmp_path / "run"), coordinator=c)).train(checkpoint)
     assert resumed.threads == 3
+
+
+def test_an_upload_of_the_second_format_is_resumed(c, run, tmp_path, monkeypatch):
+    """`coordinator run` stored these for the job below, with `save_steps=5`."""
+    with tarfile.open(Path(__file__).with_name("format-2.tar.xz")) as archive:
+        archive.extractall(tmp_path / "far", filter="data")
+    assert torch.load(tmp_path / "far/checkpoint-5/coordinator_state.pt")["format"] == 2
+    last = (tmp_path / "far/checkpoint-8").rename(tmp_path / "last")
+    expected = transformers.AutoModelForCausalLM.from_pretrained(last).state_dict()
+    monkeypatch.chdir(tmp_path)  # The upload knows its training by the name "run".
+    with run() as said:
+        (resumed := Trainer(**language_job("run", 0.1), coordinator=c)).train()
+    assert said[0] == f"resuming from {tmp_path}/far/checkpoint-5"
+    if resumed.accelerator.gradient_accumulation_steps == 1:  # Older Trainers make other steps.
+        torch.testing.assert_close(resumed.model.state_dict(), expected, rtol=0, atol=1e-3)
