@@ -8,6 +8,7 @@ from coordinator.core.servers.replicas.log import Log
 from tests.simulation.host_kills import kill_hosts
 from tests.simulation.referee import Broken
 from tests.simulation.replicas import EVENTS, HAS_TORCH, NETWORK_FAULTS, POINTS, simulate
+from tests.support import ROOT, run_script
 from workers.steps.contributions import Contributions
 
 offer = Contributions.offer
@@ -89,3 +90,14 @@ def test_a_seed_gives_the_same_run_again():
 @pytest.mark.slow
 def test_real_hosts_are_killed_and_each_step_is_applied_once():
     assert kill_hosts(5).steps > 1
+
+
+def test_replicas_of_numpy_objects_need_no_pytorch(tmp_path):
+    source = f"""
+        import sys
+        sys.modules["torch"] = None
+        sys.path.insert(0, {str(ROOT)!r})
+        from tests.simulation.replicas import simulate
+        print(any([simulate(seed).counts["compared"] for seed in range(10)]))
+    """
+    assert run_script(tmp_path, source) == "True\n"

@@ -127,9 +127,6 @@ class Contributions:
         return [each for each in parts if each is not None]
 
     def _part(self, target: Target, goal: Span) -> ReadyBuckets | None:
-        from workers.arenas.flats import buckets
-        from workers.arenas.memory import HOST, brought
-
         tree = self._trees.get(target) or RankTree(self._goals[target, goal])
         waiting = (each[target] for each in self._offers.values() if target in each)
         offers = _covering(goal, tree, waiting)
@@ -137,6 +134,9 @@ class Contributions:
         forms = {form for each in offers.values() for form in each.total.flats}
         if len(forms) != 1:
             return None
+        from workers.arenas.flats import buckets  # Only flats need PyTorch.
+        from workers.arenas.memory import HOST, brought
+
         unfinished = [each.buckets for each in offers.values() if each.buckets is not None]
         ready = set.intersection(*unfinished) if unfinished else None
         if len(flats) == 1:
