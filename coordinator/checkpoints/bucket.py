@@ -6,12 +6,13 @@ real directories, to be made and removed. A file there can be seen half written,
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 from coordinator.checkpoints.lock import ExpiringLock
 from workers.common.errors import CheckpointError, CoordinatorError
-from workers.common.machine.files import Checksum, Piece, Place
+from workers.common.machine.files import Checksum, Piece, Place, checksum_of
 
 LOCK = ".coordinator-lease"
 
@@ -104,9 +105,11 @@ class Bucket:
                 file.write(piece)
         return checksum.hexdigest()
 
-    def put(self, directory: str, name: str, local: str) -> None:
-        with self._client() as fs:
+    def put(self, directory: str, name: str, local: str) -> str:
+        with ThreadPoolExecutor(1) as hasher, self._client() as fs:
+            hashing = hasher.submit(checksum_of, local)
             fs.put_file(local, self._key(directory, name))
+        return hashing.result()
 
     def get(self, directory: str, name: str, local: str) -> None:
         with self._client() as fs:

@@ -63,9 +63,9 @@ class Disk:
     def write(self, directory: str, name: str, pieces: Iterable[Piece]) -> str:
         return write_file(self.place, directory, name, pieces)
 
-    def put(self, directory: str, name: str, local: str) -> None:
+    def put(self, directory: str, name: str, local: str) -> str:
         with open(local, "rb") as file:
-            self.write(directory, name, read_pieces(file))
+            return self.write(directory, name, read_pieces(file))
 
     def get(self, directory: str, name: str, local: str) -> None:
         shutil.copyfile(self._root / directory / name, local)

@@ -6,14 +6,12 @@
 So a copy is whole exactly while its checksums are there, and the list says what a kill has left.
 """
 
-import hashlib
 import json
 import re
 import shutil
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -22,6 +20,7 @@ from typing import Any, BinaryIO
 from coordinator.checkpoints.manifest import Damaged
 from coordinator.checkpoints.store import Store
 from workers.common.errors import CheckpointError
+from workers.common.machine.files import checksum_of
 
 LIST, CHECKSUMS = "coordinator_upload.json", "coordinator_sha256.json"
 UPLOAD_TRIES, RETRY_SECONDS = 3, 2.0
@@ -64,7 +63,7 @@ class Mirror:
         folder, partial_folder = into / name, into / f".downloading-{step_of(name)}"
         try:
             checksums = self._read(name, CHECKSUMS)
-            if all(_checksum_of(folder / path) == each for path, each in checksums.items()):
+            if all(_matches(folder / path, each) for path, each in checksums.items()):
                 return True
             shutil.rmtree(partial_folder, ignore_errors=True)
             for path, checksum in checksums.items():
@@ -81,7 +80,7 @@ class Mirror:
     def _download_file(self, name: str, path: str, expected: str, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         self._store.get(*_split(name, path), str(target))
-        if _checksum_of(target) != expected:
+        if checksum_of(target) != expected:
             raise Damaged(f"its {path} has changed")
 
     def _scan(self) -> dict[str, bool]:
@@ -186,13 +185,10 @@ class Mirror:
         store, checksums = self._store, {}
         self._delete(name)
         store.begin(name, LIST, json.dumps([*files]).encode())
-        with ThreadPoolExecutor(1) as hasher:
-            for path, file in files.items():
-                (directory, file_name), local = _split(name, path), f"/dev/fd/{file.fileno()}"
-                hashing = hasher.submit(_checksum_of, Path(local))
-                store.make(directory)
-                store.put(directory, file_name, local)
-                checksums[path] = hashing.result()
+        for path, file in files.items():
+            directory, file_name = _split(name, path)
+            store.make(directory)
+            checksums[path] = store.put(directory, file_name, f"/dev/fd/{file.fileno()}")
         store.confirm()
         store.write(name, _PENDING, [json.dumps(checksums, indent=1).encode()])
         store.move(name, _PENDING, CHECKSUMS)
@@ -242,7 +238,5 @@ def _split(name: str, path: str) -> tuple[str, str]:
     return directory, file
 
 
-def _checksum_of(path: Path) -> str | None:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-    return None
+def _matches(path: Path, checksum: str) -> bool:
+    return path.exists() and checksum_of(path) == checksum

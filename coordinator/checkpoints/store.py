@@ -36,8 +36,8 @@ class Store(Protocol):
     def write(self, directory: str, name: str, pieces: Iterable[Piece]) -> str:
         """Writes a new file, and returns its SHA-256."""
 
-    def put(self, directory: str, name: str, local: str) -> None:
-        """Copies a local file in. An object store does that over several connections."""
+    def put(self, directory: str, name: str, local: str) -> str:
+        """Copies a local file in, and returns its SHA-256. S3 gets it over several connections."""
 
     def get(self, directory: str, name: str, local: str) -> None: ...
 

@@ -108,6 +108,11 @@ class Checksum:
         return self._digest.hexdigest()
 
 
+def checksum_of(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def in_pieces(data: Piece) -> Iterator[memoryview]:
     view = memoryview(data).cast("B")
     return (view[at : at + PIECE_BYTES] for at in range(0, len(view), PIECE_BYTES))
