@@ -113,7 +113,8 @@ class Bucket:
 
     def get(self, directory: str, name: str, local: str) -> None:
         with self._client() as fs:
-            fs.get_file(self._key(directory, name), local)
+            fs.info(key := self._key(directory, name))  # On FTP, only this tells a missing file.
+            fs.get_file(key, local)
 
     def move(self, directory: str, old: str, new: str) -> None:
         with self._client() as fs:

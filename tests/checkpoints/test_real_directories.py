@@ -14,6 +14,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from coordinator.checkpoints import lock
 from coordinator.checkpoints.bucket import Bucket
 from coordinator.checkpoints.folder import Folder
+from coordinator.checkpoints.mirror import Mirror
 from tests.checkpoints.samples import loaded_step, save, steps
 from tests.support import Tally
 from workers.common.errors import CheckpointError
@@ -120,6 +121,18 @@ def test_a_run_saves_and_restores_through_its_servers(store, start):
     tally.add()
     saves.restore()
     assert tally.read() == 1
+
+
+def test_a_trainers_folder_comes_back_unless_a_file_is_missing(store, tmp_path):
+    (folder := tmp_path / "checkpoint-1").mkdir()
+    (folder / "weights").write_text("trained")
+    mirror = Mirror(Bucket(store.url, store.options), print)
+    mirror.upload([folder], None)
+    mirror.close()
+    assert mirror.wait() and mirror.download(folder.name, tmp_path / "back")
+    assert (tmp_path / "back/checkpoint-1/weights").read_text() == "trained"
+    (store.path / "checkpoint-1/weights").unlink()
+    assert not mirror.download(folder.name, tmp_path / "again")
 
 
 def test_a_large_file_comes_back(open_folder):
