@@ -1,6 +1,7 @@
 """The copies of a Trainer's folders that `coordinator run --checkpoints` keeps."""
 
 import itertools
+import queue
 import shutil
 import threading
 
@@ -11,6 +12,7 @@ from coordinator.checkpoints import mirror as mirrors
 from coordinator.checkpoints.folder import open_store
 from coordinator.checkpoints.mirror import Mirror
 from coordinator.launch.places import Places
+from tests.support import PATIENCE
 
 FILES = "model.safetensors", "1_Pooling/deep/config.json", "empty", "trainer_state.json"
 
@@ -130,7 +132,19 @@ def test_a_store_that_fails_is_tried_again_and_is_reported(open_mirror, saved):
     for whole in ([], ["checkpoint-1"]):  # Each upload has three tries.
         mirror.upload([saved(1)], None)
         assert mirror.wait() == bool(whole) and mirror.newest_first() == whole
-    assert f"cannot upload to {mirror.location}: reset by peer" in open_mirror.said
+    first = next(each for each in open_mirror.said if not each.startswith("waiting"))
+    assert first == f"cannot upload to {mirror.location}: reset by peer"
+
+
+def test_a_wait_for_an_upload_is_not_silent(saved, tmp_path):
+    said = queue.SimpleQueue()
+    mirror, heard = Mirror(open_store(tmp_path / "far"), said.put), []
+    mirror._upload = lambda *_: heard.append(said.get(timeout=PATIENCE))
+    mirror._prune = lambda *_: None
+    mirror.upload([saved(1)], None)
+    assert mirror.wait() and heard == [f"waiting for the upload to {mirror.location}"]
+    mirror.close()
+    assert mirror.wait() and said.empty()
 
 
 def test_someone_elses_checkpoint_is_neither_ignored_nor_written_over(open_mirror):

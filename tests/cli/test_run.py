@@ -7,8 +7,11 @@ import textwrap
 
 import pytest
 
+from coordinator.clusters.lobby import Lobby
 from tests.hosts import TOKEN
 from tests.support import wait_until
+from workers.wire.transport.credentials import Credentials
+from workers.wire.transport.tcp import Address
 
 COUNTING = """
     import os, sys, time, numpy as np, coordinator
@@ -167,6 +170,12 @@ def test_a_host_outwaits_its_timeout_for_a_script_that_is_still_loading(
     (host := launch("worker", f"--connect=127.0.0.1:{port}", "--timeout=0")).says("not ready")
     (tmp_path / "hold").unlink()
     assert totals(script) and host.wait() == 0
+
+
+@pytest.mark.slow
+def test_a_staying_host_that_is_told_of_a_success_gives_up_with_0(launch):
+    (lobby := Lobby(Address("127.0.0.1", 0), Credentials(TOKEN))).finish(has_failed=False)
+    assert launch("worker", f"--connect={lobby.address}", "--stay", "--timeout=0").wait() == 0
 
 
 def test_two_coordinators_cannot_have_the_hosts_at_once(run):

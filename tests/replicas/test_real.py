@@ -8,7 +8,7 @@ import coordinator
 from coordinator import accumulated, current, read_only
 from tests.clusters.certificates import tls_folder
 from tests.hosts import TOKEN
-from tests.support import wait_until
+from tests.support import run_script, wait_until
 
 SETTINGS = {"seed": 0, "threads_per_worker": 1}
 
@@ -141,3 +141,26 @@ def test_a_replica_with_better_kernels_is_restarted_with_the_others(torch, start
         for _ in c.steps(block, model, stop=20):
             wait_until(lambda: len(replicas(c)) == 2)
     assert sum("differed" in str(each.message) for each in warned) == 1
+
+
+WITHOUT_PYTORCH = """
+import sys
+sys.modules["torch"] = None
+
+import numpy as np, trio.testing, coordinator
+from coordinator.testing import SimulatedCluster
+
+async def main():
+    cluster = SimulatedCluster(hosts=2, server_host=False)
+    async with coordinator.open_coordinator(2, cluster=cluster) as c:
+        total = await c.variable(np.zeros(1), replicated=True)
+        async for _ in c.steps(lambda it: it.assign_add(1), total, accumulate=2, stop=9):
+            pass
+        print(c.statistics().replicas, await total.read())
+
+trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+"""
+
+
+def test_replicas_of_numpy_objects_need_no_pytorch(tmp_path):
+    assert run_script(tmp_path, WITHOUT_PYTORCH) == "2 [18.]\n"

@@ -39,8 +39,12 @@ def run(tmp_path):
 
     @contextmanager
     def run(checkpoints=tmp_path / "far", *, uploads=True):
+        def say(line):
+            if not line.startswith("waiting"):  # That depends on how fast an upload is.
+                said.append(line)
+
         said = []
-        places = checkpoints and Places(str(checkpoints), said.append)
+        places = checkpoints and Places(str(checkpoints), say)
         launches.append(Launch(said.append, False, None, places))
         try:
             yield said
@@ -126,14 +130,14 @@ def test_a_failed_upload_costs_no_step_and_gives_no_other_training_its_place(
     with monkeypatch.context() as patch, run(uploads=False) as said:
         patch.setattr(Mirror, "_upload_all", lambda *_: fail(OSError("no route")))
         make("first", max_steps=4).train()
-    assert "no route" in str(said)
+    assert "no route" in said[-1]
     with run() as said:
         make("second", max_steps=2).train()
     assert said[0] == f"starting afresh, with checkpoints in {tmp_path}/far/2"
     with run() as said:
         make("first", max_steps=4).train()
     assert said[0] == f"resuming from {tmp_path}/first/checkpoint-4"
-    assert f"uploaded {tmp_path}/far/checkpoint-4" in said
+    assert said[1] == f"uploaded {tmp_path}/far/checkpoint-4"
     shutil.rmtree(tmp_path / "far")
     with run() as said:  # What has been uploaded is the place's, and goes with it.
         make("first", max_steps=1).train()
@@ -193,5 +197,6 @@ def test_an_upload_of_the_second_format_is_resumed(c, run, tmp_path, monkeypatch
     with run() as said:
         (resumed := Trainer(**language_job("run", 0.1), coordinator=c)).train()
     assert said[0] == f"resuming from {tmp_path}/far/checkpoint-5"
+    assert resumed.state.global_step == 8
     if resumed.accelerator.gradient_accumulation_steps == 1:  # Older Trainers make other steps.
         torch.testing.assert_close(resumed.model.state_dict(), expected, rtol=0, atol=1e-3)
